@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from probe_resume.pipeline.errors import ExclusionReason
-from probe_resume.pipeline.plain import Plain
+from probe_resume.pipeline.core.errors import ExclusionReason
+from probe_resume.pipeline.core.plain import Plain
 
 
 class ListedTests(Plain):

@@ -5,7 +5,7 @@ from probe_resume.graders.grader import Grader
 from probe_resume.graders.harbor import HarborGrader
 from probe_resume.graders.listed import ListedGrader
 from probe_resume.graders.pro import ProGrader
-from probe_resume.pipeline.errors import Ungradable
+from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.sandbox.interface import Snapshot
 
 

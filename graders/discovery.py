@@ -5,7 +5,7 @@ from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.evidence import network_line, telling_line
 from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.patches.apply import key_files
-from probe_resume.pipeline.errors import Ungradable
+from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.sandbox.interface import Snapshot
 
 _RUNS = 2  # of each state. A test whose result varies goes in neither list.

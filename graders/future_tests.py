@@ -5,7 +5,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interface import Files, Sandbox, Snapshot
 
 _CHECKOUT = re.compile(r"git checkout ([0-9a-f]{7,64}) +(?:-- +)?([^\n\"\\;&|<>]+)")

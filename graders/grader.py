@@ -12,8 +12,8 @@ from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.patches.apply import apply_patch, key_files
 from probe_resume.graders.patches.diff import diff_states
 from probe_resume.graders.patches.parse import BadPatch
-from probe_resume.pipeline.plain import digest
-from probe_resume.pipeline.records import Grade
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import Files, Snapshot, Wrecked
 
 

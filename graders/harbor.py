@@ -14,9 +14,9 @@ from probe_resume.graders.grader import Graded, Grader, unresolved
 from probe_resume.graders.harbor_reward import LOGS, NoReward, read_reward
 from probe_resume.graders.judge import some
 from probe_resume.graders.reset import reset_paths
-from probe_resume.pipeline.errors import Ungradable
-from probe_resume.pipeline.plain import digest
-from probe_resume.pipeline.records import Grade
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox, Snapshot, Wrecked
 
 _TEST_LOG = f"{LOGS}/test-stdout.txt"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from probe_resume.graders.channel.host import worst
-from probe_resume.pipeline.records import Grade, TestStatus
+from probe_resume.pipeline.core.records import Grade, TestStatus
 
 Behind = Mapping[str, Mapping[str, TestStatus]]  # for each listed id, the real tests that it stands for
 

@@ -13,8 +13,8 @@ from probe_resume.graders.ids import Names, is_in_group, real_ids
 from probe_resume.graders.judge import judge, judge_reference, some
 from probe_resume.graders.logs import read_log, require_reader
 from probe_resume.graders.logs.readers import READERS
-from probe_resume.pipeline.errors import Ungradable
-from probe_resume.pipeline.records import Grade, TestStatus
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.core.records import Grade, TestStatus
 from probe_resume.pipeline.sandbox.interface import Snapshot
 
 IN_THE_LOG = "(a line of the log)"  # stands behind an id that is no test of the runner's

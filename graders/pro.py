@@ -15,8 +15,8 @@ from probe_resume.graders.grader import Graded, Grader, unresolved
 from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.ids import Names
 from probe_resume.graders.judge import judge, judge_reference, some
-from probe_resume.pipeline.errors import Ungradable
-from probe_resume.pipeline.records import Grade, TestStatus
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.core.records import Grade, TestStatus
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Snapshot
 
 # The parser wants the two streams apart. `tail` shows how far the tests got if they never end.

@@ -5,10 +5,10 @@ from pathlib import Path
 from probe_resume.graders.evidence import network_line, telling_line
 from probe_resume.graders.grader import Graded, Grader
 from probe_resume.graders.judge import some
-from probe_resume.pipeline.cache import cached
-from probe_resume.pipeline.errors import ExclusionReason, Ungradable
-from probe_resume.pipeline.plain import Plain, digest
-from probe_resume.pipeline.records import Grade
+from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.errors import ExclusionReason, Ungradable
+from probe_resume.pipeline.core.plain import Plain, digest
+from probe_resume.pipeline.core.records import Grade
 
 
 class Validation(Plain):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from probe_resume.pipeline.batch import commands
 from probe_resume.pipeline.batch.execution import Batch
 from probe_resume.pipeline.batch.options import BatchOptions, RunOptions
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.paths import user_path
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.tasks.load import list_tasks
 from probe_resume.pipeline.tasks.task import Task
 

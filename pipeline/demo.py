@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probe_resume.pipeline.agents.models.scripted import Call, Refuse, Request, Say, Script, Step
-from probe_resume.pipeline.plain import Plain
-from probe_resume.pipeline.records import Requirement
+from probe_resume.pipeline.core.plain import Plain
+from probe_resume.pipeline.core.records import Requirement
 from probe_resume.task_sets.starter_rows import STARTER
 
 

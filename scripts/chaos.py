@@ -26,7 +26,7 @@ from probe_resume.pipeline.agents.models.scripted import (
     Step,
     api_error,
 )
-from probe_resume.pipeline.cache import remove
+from probe_resume.pipeline.core.cache import remove
 from probe_resume.pipeline.demo import starter_script
 from probe_resume.task_sets.starter_rows import STARTER
 

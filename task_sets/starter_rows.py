@@ -13,7 +13,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from probe_resume.graders.answer_key import HarborVerifier
-from probe_resume.pipeline.plain import Plain
+from probe_resume.pipeline.core.plain import Plain
 
 STARTER = Path(__file__).parent / "starter"
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.prepare import prepare
 from probe_resume.pipeline.sandbox.backends import BACKENDS, open_backend
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from support.needs import lacking, require
 from support.shop import PYTEST, PYTHON, write_shop

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from probe_resume.graders.channel import inside
-from probe_resume.pipeline.records import TestStatus
+from probe_resume.pipeline.core.records import TestStatus
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox
 
 _PACKAGE = "_probe_resume_channel"

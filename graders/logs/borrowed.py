@@ -15,8 +15,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from probe_resume.graders.logs.findings import Finding
-from probe_resume.pipeline.errors import HarnessFault, InputError
-from probe_resume.pipeline.records import TestStatus
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.records import TestStatus
 
 CPU_SECONDS = 60.0
 

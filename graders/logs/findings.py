@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from probe_resume.pipeline.records import TestStatus
+from probe_resume.pipeline.core.records import TestStatus
 
 Finding = tuple[str, TestStatus]
 Reader = Callable[[list[str]], Iterator[Finding]]  # takes lines without colours or line ends

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from probe_resume.graders.logs.findings import Finding
-from probe_resume.pipeline.records import TestStatus
+from probe_resume.pipeline.core.records import TestStatus
 
 _SELECTION = re.compile(r"-Dtest=([^\s']++)")
 # Only a module's totals: a class's own line goes on to give a time, and counts tries that were repeated.

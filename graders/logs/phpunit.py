@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from probe_resume.graders.logs.findings import Finding
-from probe_resume.pipeline.records import TestStatus
+from probe_resume.pipeline.core.records import TestStatus
 
 _MARKS: dict[str, TestStatus] = {
     "✔": "passed",

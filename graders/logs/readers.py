@@ -12,7 +12,7 @@ from probe_resume.graders.logs.phpunit import read_phpunit
 from probe_resume.graders.logs.rspec import read_rspec
 from probe_resume.graders.logs.sympy_output import read_sympy
 from probe_resume.graders.logs.unittest_output import read_unittest
-from probe_resume.pipeline.records import TestStatus
+from probe_resume.pipeline.core.records import TestStatus
 
 _NAMES: dict[Reader, str] = {
     pytest_output.read_pytest: "pytest pytest_v2 astroid astropy flask marshmallow pvlib pyvista scikit "

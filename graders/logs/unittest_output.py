@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from probe_resume.graders.logs.findings import Finding
-from probe_resume.pipeline.records import TestStatus
+from probe_resume.pipeline.core.records import TestStatus
 
 _WORDS: dict[str, TestStatus] = {
     "ok": "passed",

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from probe_resume.graders.candidate import parents
 from probe_resume.graders.patches.binary import patched_binary
 from probe_resume.graders.patches.parse import LINE_ENDS, BadPatch, Edit, Hunk, PatchReader
-from probe_resume.pipeline.errors import Ungradable
+from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Snapshot, TooLarge
 
 MAX_PATCH_BYTES = 64 * 2**20

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import IO
 
 from probe_resume.graders.candidate import parents
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.sandbox.interface import Entry, Snapshot, TooLarge
-from probe_resume.pipeline.scratch import scratch_folder
 
 MAX_FILE_BYTES = 32 * 2**20
 MAX_TOTAL_BYTES = 512 * 2**20

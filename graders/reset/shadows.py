@@ -8,7 +8,7 @@ from functools import cached_property
 from posixpath import basename, dirname
 
 from probe_resume.graders.candidate import Candidate, parents
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interface import Snapshot
 
 _RUNNERS = ("pytest", "_pytest", "pluggy", "iniconfig", "unittest")

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 
-from probe_resume.pipeline.agents.assignment import Assignment
 from probe_resume.pipeline.agents.console import Console, ForkName
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critic_interface import Verdict
 from probe_resume.pipeline.agents.failing_tests import failing_tests
 from probe_resume.pipeline.agents.forks import DisposableFork
 from probe_resume.pipeline.agents.prompts import render
-from probe_resume.pipeline.agents.text import clip
-from probe_resume.pipeline.records import Event, Requirement
+from probe_resume.pipeline.core.records import Event, Requirement
+from probe_resume.pipeline.core.text import clip
 from probe_resume.pipeline.sandbox.interface import CommandResult, Snapshot, TooLarge, Wrecked
 
 MAX_LOG_BYTES = 16 * 2**20
@@ -22,8 +22,8 @@ _BY_PRODUCT = re.compile(
 
 
 class CheckCritic:
-    def __init__(self, assignment: Assignment, command: str) -> None:
-        self._assignment = assignment
+    def __init__(self, context: TrialContext, command: str) -> None:
+        self._context = context
         self._command = command
         self._before: CommandResult | None = None  # the initial state is the same in every round
 
@@ -37,7 +37,7 @@ class CheckCritic:
             return _verdict(requirement, None)
         if before.timed_out or (before.exit_code in CANNOT_EXECUTE and after.exit_code in CANNOT_EXECUTE):
             note = "The check does not run to its end in the initial state, so there is nothing to compare."
-            self._assignment.transcript.add("critic", "note", note)
+            self._context.transcript.add("critic", "note", note)
             return None
         failed_before, failed_after = failing_tests(before.output), failing_tests(after.output)
         new = sorted(failed_after - failed_before)
@@ -49,13 +49,13 @@ class CheckCritic:
 
     def _run(self, name: ForkName, state: Snapshot) -> CommandResult:
         with DisposableFork(state) as fork:
-            console = Console(self._assignment, "critic", fork, name)
+            console = Console(self._context, "critic", fork, name)
             try:
-                result = console.run(self._command, self._assignment.settings.command_timeout, MAX_LOG_BYTES)
+                result = console.run(self._command, self._context.settings.command_timeout, MAX_LOG_BYTES)
             except Wrecked as wreck:
                 result = CommandResult(f"The sandbox cannot run the check: {wreck}", CANNOT_EXECUTE[0])
         if result.timed_out:
-            self._assignment.check_clock()  # the end of the trial's time is no evidence against the claim
+            self._context.check_clock()  # the end of the trial's time is no evidence against the claim
         return result
 
 

@@ -1,4 +1,4 @@
-"""Which actor a trial gets: the built-in one, or the one that SearchSettings.agent names."""
+"""Which actor a trial gets: the built-in one, or the one that AgentSettings.agent names."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,11 +7,11 @@ from typing import TypeGuard
 
 from probe_resume.pipeline.agents.actor import ModelActor
 from probe_resume.pipeline.agents.actor_interface import Actor
-from probe_resume.pipeline.agents.assignment import Assignment
 from probe_resume.pipeline.agents.command_line.actor import CommandLineActor
 from probe_resume.pipeline.agents.command_line.checks import check_no_secrets, check_spec
 from probe_resume.pipeline.agents.command_line.program import build_program, with_program
 from probe_resume.pipeline.agents.command_line.spec import agent_digest, load_spec
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.agents.python_actor import (
     PythonActor,
@@ -19,7 +19,7 @@ from probe_resume.pipeline.agents.python_actor import (
     names_python_object,
     source_digest,
 )
-from probe_resume.pipeline.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.sandbox.interface import Sandbox, Snapshot
 
 
@@ -58,17 +58,17 @@ def equipped(initial: Snapshot, agent: str | None, cache: Path) -> AbstractConte
 
 
 @contextmanager
-def open_actor(assignment: Assignment, sandbox: Sandbox) -> Iterator[Actor]:
+def open_actor(context: TrialContext, sandbox: Sandbox) -> Iterator[Actor]:
     """An actor for `sandbox`, which outlives it.
 
     The strategy records claims. The actor records its own replies and commands in the transcript,
     and those events are the trajectory that the critic sees.
     """
-    agent = assignment.settings.agent
+    agent = context.settings.agent
     if agent is None:
-        yield ModelActor(assignment)
+        yield ModelActor(context)
     elif is_command_line(agent):
-        yield CommandLineActor(load_spec(agent), assignment)
+        yield CommandLineActor(load_spec(agent), context)
     else:
-        with PythonActor(agent, assignment) as actor:
+        with PythonActor(agent, context) as actor:
             yield actor

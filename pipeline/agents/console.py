@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from probe_resume.pipeline.agents.assignment import Assignment
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.prompts import render
-from probe_resume.pipeline.agents.text import clip
-from probe_resume.pipeline.records import Agent
+from probe_resume.pipeline.core.records import Agent
+from probe_resume.pipeline.core.text import clip
 from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult, Shell, Wrecked
 
 ForkName = Literal["candidate", "initial"]
@@ -14,7 +14,7 @@ ForkName = Literal["candidate", "initial"]
 
 @dataclass(frozen=True)
 class Console:
-    assignment: Assignment
+    context: TrialContext
     agent: Agent
     shell: Shell
     fork: ForkName | None = None
@@ -26,11 +26,11 @@ class Console:
         self, tool: str, shown: str, command: str, timeout: float, max_output: int = MAX_OUTPUT_BYTES
     ) -> CommandResult:
         """Run `command`, and record it as a call of `tool` with the arguments `shown`."""
-        self.assignment.check_clock()
-        record = self.assignment.transcript.add
+        self.context.check_clock()
+        record = self.context.transcript.add
         call = {"tool": tool, "command": shown, "fork": self.fork}
         try:
-            result = self.shell.run(command, min(timeout, self.assignment.meter.seconds_left), max_output)
+            result = self.shell.run(command, min(timeout, self.context.meter.seconds_left), max_output)
         except Wrecked as wreck:
             record(self.agent, "command", str(wreck), **call)
             raise
@@ -40,5 +40,5 @@ class Console:
 
     def bash(self, command: str) -> str:
         """Answer a model's call of its bash tool."""
-        result = self.run(command, self.assignment.settings.command_timeout)
-        return render("command_result", result=result, seconds_left=self.assignment.meter.seconds_left)
+        result = self.run(command, self.context.settings.command_timeout)
+        return render("command_result", result=result, seconds_left=self.context.meter.seconds_left)

@@ -6,28 +6,28 @@ from copy import copy
 from typing import Self
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.assignment import Assignment
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Message, Reply, Tool, ToolCall
 from probe_resume.pipeline.agents.shortening import shorten, size
-from probe_resume.pipeline.agents.text import storable
 from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
-from probe_resume.pipeline.records import Agent
+from probe_resume.pipeline.core.records import Agent
+from probe_resume.pipeline.core.text import storable
 
 # More than any model takes. An endpoint that drops the excess in silence never reports an overflow.
 MAX_CHARACTERS = 8_000_000
 
 
 class Conversation:
-    def __init__(self, assignment: Assignment, agent: Agent, system: str, briefings: Iterable[str]) -> None:
+    def __init__(self, context: TrialContext, agent: Agent, system: str, briefings: Iterable[str]) -> None:
         """`briefings` are ever shorter forms of the first user message; an overflow moves to the next."""
-        self.assignment = assignment
+        self.context = context
         self.agent: Agent = agent
         self._briefings = iter(briefings)
         self._system = Message(role="system", text=system)
         self._briefing = Message(role="user", text=next(self._briefings))
         self._history: list[Message] = []
-        assignment.transcript.add(agent, "prompt", system)
-        assignment.transcript.add(agent, "prompt", self._briefing.text)
+        context.transcript.add(agent, "prompt", system)
+        context.transcript.add(agent, "prompt", self._briefing.text)
 
     def branch(self) -> Self:
         twin = copy(self)
@@ -40,7 +40,7 @@ class Conversation:
 
     def tell(self, text: str) -> None:
         self._history.append(Message(role="user", text=text))
-        self.assignment.transcript.add(self.agent, "prompt", text)
+        self.context.transcript.add(self.agent, "prompt", text)
 
     def answer(self, call: ToolCall, text: str) -> None:
         self._history.append(Message(role="tool", text=text, call_id=call.id))
@@ -50,7 +50,7 @@ class Conversation:
             self._make_room()
         while True:
             try:
-                reply = self.assignment.ask(self.agent, [self._system, self._briefing, *self._history], tools)
+                reply = self.context.ask(self.agent, [self._system, self._briefing, *self._history], tools)
                 break
             except ContextOverflow:
                 self._make_room()
@@ -66,9 +66,7 @@ class Conversation:
             ways.reverse()
         if not any(way() for way in ways):
             raise GaveUp("context_overflow")
-        self.assignment.transcript.add(
-            self.agent, "note", "The context overflowed; old output was shortened."
-        )
+        self.context.transcript.add(self.agent, "note", "The context overflowed; old output was shortened.")
 
     def _shorten_history(self) -> bool:
         before = size(self._history)

@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.assignment import Assignment
 from probe_resume.pipeline.agents.console import Console, ForkName
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.conversation import Conversation
 from probe_resume.pipeline.agents.critic_interface import Verdict
 from probe_resume.pipeline.agents.forks import DisposableFork
 from probe_resume.pipeline.agents.prompts import render
 from probe_resume.pipeline.agents.terminal import type_and_look
-from probe_resume.pipeline.agents.text import clip
 from probe_resume.pipeline.agents.tool_loop import Action, ToolLoop, action
 from probe_resume.pipeline.agents.tools import BadCall, ForkBash, ForkKeystrokes, Judgement, describe
 from probe_resume.pipeline.agents.trajectory import as_data, views
-from probe_resume.pipeline.records import Event, Requirement
+from probe_resume.pipeline.core.records import Event, Requirement
+from probe_resume.pipeline.core.text import clip
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 
 MAX_FEEDBACK = 24_000  # characters; a wordy critic must not push the actor out of its context
@@ -28,10 +28,10 @@ FORKS: Mapping[str, tuple[ForkName, ...]] = {
 
 
 class ModelCritic:
-    def __init__(self, assignment: Assignment, scored: bool = False) -> None:
+    def __init__(self, context: TrialContext, scored: bool = False) -> None:
         """With `scored`, it is also asked for the chance that the work, finished or not, ends well."""
-        self._assignment = assignment
-        self._access = assignment.settings.access
+        self._context = context
+        self._access = context.settings.access
         self._scored = scored
         self._earlier: tuple[Requirement, ...] = ()
 
@@ -41,13 +41,13 @@ class ModelCritic:
             consoles = {}
             for name in FORKS[self._access]:
                 fork = stack.enter_context(DisposableFork(states[name], read_only=self._access == "read"))
-                consoles[name] = Console(self._assignment, "critic", fork, name)
+                consoles[name] = Console(self._context, "critic", fork, name)
             conversation = self._brief(candidate, trajectory)
             ending = describe("verdict", scored=self._scored)
             try:
                 call = ToolLoop(conversation, self._actions(consoles), ending, Judgement).run()
             except GaveUp as reason:
-                self._assignment.transcript.add("critic", "note", f"The critic gave no verdict: {reason}.")
+                self._context.transcript.add("critic", "note", f"The critic gave no verdict: {reason}.")
                 return None
         self._earlier = tuple(Requirement(**finding.model_dump()) for finding in call.requirements)
         feedback = clip(render("feedback", feedback=call.feedback, requirements=self._earlier), MAX_FEEDBACK)
@@ -55,23 +55,23 @@ class ModelCritic:
         return Verdict(call.accept, self._earlier, call.feedback if call.accept else feedback, score)
 
     def _brief(self, candidate: Snapshot, trajectory: Sequence[Event]) -> Conversation:
-        assignment = self._assignment
-        system = render("critic_system", settings=assignment.settings, scored=self._scored)
+        context = self._context
+        system = render("critic_system", settings=context.settings, scored=self._scored)
         briefings = (
             render(
                 "critic_task",
-                statement=assignment.statement,
-                workdir=assignment.workdir,
+                statement=context.statement,
+                workdir=context.workdir,
                 trajectory=view,
                 claimed=bool(trajectory) and trajectory[-1].kind == "claim",
                 earlier=self._earlier,
                 forks=FORKS[self._access],
                 lost_processes=[as_data(command[:300]) for command in candidate.lost_processes],
-                seconds_left=assignment.meter.seconds_left,
+                seconds_left=context.meter.seconds_left,
             )
             for view in views(trajectory)
         )
-        return Conversation(assignment, "critic", system, briefings)
+        return Conversation(context, "critic", system, briefings)
 
     def _actions(self, consoles: Mapping[ForkName, Console]) -> list[Action]:
         def within(fork: ForkName, use: Callable[[Console], str]) -> str:
@@ -91,6 +91,6 @@ class ModelCritic:
         if not consoles:
             return []
         actions = [action(describe("fork_bash", tuple(consoles)), ForkBash, bash)]
-        if self._assignment.settings.terminal:
+        if self._context.settings.terminal:
             actions.append(action(describe("fork_terminal", tuple(consoles)), ForkKeystrokes, terminal))
         return actions

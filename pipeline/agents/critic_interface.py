@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from probe_resume.pipeline.records import Event, Requirement
+from probe_resume.pipeline.core.records import Event, Requirement
 from probe_resume.pipeline.sandbox.interface import Snapshot
 
 

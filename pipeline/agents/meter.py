@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from probe_resume.pipeline.errors import BatchStopped
-from probe_resume.pipeline.records import Agent, Usage
+from probe_resume.pipeline.core.errors import BatchStopped
+from probe_resume.pipeline.core.records import Agent, Usage
 
 
 class OutOfTime(Exception):

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import cast
 
 from probe_resume.pipeline.agents.actor_interface import Actor, GaveUp
-from probe_resume.pipeline.agents.assignment import Assignment
 from probe_resume.pipeline.agents.console import Console
-from probe_resume.pipeline.agents.guest import Guest
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.interface import Message, Tool
 from probe_resume.pipeline.agents.tool_loop import MAX_CALLS
 from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.plain import digest
-from probe_resume.pipeline.records import Usage
+from probe_resume.pipeline.agents.user_thread import UserThread
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.records import Usage
 from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult, Resource, Shell
 
 MAX_STEPS = 2 * MAX_CALLS  # a reply and a command for each of the built-in actor's calls
@@ -26,15 +26,15 @@ MAX_STEPS = 2 * MAX_CALLS  # a reply and a command for each of the built-in acto
 class Job:
     """What a Python agent is given at the start of a trial."""
 
-    def __init__(self, assignment: Assignment, guest: Guest) -> None:
-        self.statement = assignment.statement
-        self.workdir = assignment.workdir
-        self._assignment = assignment
-        self._guest = guest
+    def __init__(self, context: TrialContext, thread: UserThread) -> None:
+        self.statement = context.statement
+        self.workdir = context.workdir
+        self._context = context
+        self._thread = thread
 
     @property
     def seconds_left(self) -> float:
-        return self._assignment.meter.seconds_left
+        return self._context.meter.seconds_left
 
     def ask(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Message:
         """The next message from the run's model: metered, capped, retried and recorded."""
@@ -42,12 +42,12 @@ class Job:
         offered = [Tool.model_validate(each) for each in tools]
 
         def ask() -> Message:
-            reply = self._assignment.ask("actor", checked, offered)
+            reply = self._context.ask("actor", checked, offered)
             if reply.refused:
                 raise GaveUp("refused")
             return reply.message
 
-        return self._guest.request(ask)
+        return self._thread.request(ask)
 
     def charge(self, cost_usd: float | None, input_tokens: int = 0, output_tokens: int = 0) -> None:
         """Count a reply that the agent got by itself. It stops here if that reaches a cap."""
@@ -56,11 +56,11 @@ class Job:
         usage = Usage(replies=1, input_tokens=input_tokens, output_tokens=output_tokens, cost_usd=cost_usd)
 
         def charge() -> None:
-            self._assignment.meter.charge("actor", usage)
-            self._assignment.transcript.add("actor", "reply", usage=usage)
-            self._assignment.meter.check()
+            self._context.meter.charge("actor", usage)
+            self._context.transcript.add("actor", "reply", usage=usage)
+            self._context.meter.check()
 
-        self._guest.request(charge)
+        self._thread.request(charge)
 
 
 def names_python_object(agent: str) -> bool:
@@ -94,39 +94,39 @@ def source_digest(name: str) -> str:
 
 
 class PythonActor(Resource):
-    def __init__(self, name: str, assignment: Assignment) -> None:
+    def __init__(self, name: str, context: TrialContext) -> None:
         self._create = import_agent(name)
-        self._assignment = assignment
+        self._context = context
         self._actor: Actor | None = None
-        self._guest = Guest(assignment.check_clock, MAX_STEPS)
+        self._thread = UserThread(context.check_clock, MAX_STEPS)
 
     def work(self, shell: Shell, feedback: str | None) -> str:
         if feedback is not None:
-            self._assignment.transcript.add("actor", "prompt", feedback)
+            self._context.transcript.add("actor", "prompt", feedback)
 
         def work() -> str:
             if self._actor is None:
-                self._actor = self._create(Job(self._assignment, self._guest))
-            console = Console(self._assignment, "actor", shell)
-            summary = self._actor.work(_GuestShell(console, self._guest), feedback)
+                self._actor = self._create(Job(self._context, self._thread))
+            console = Console(self._context, "actor", shell)
+            summary = self._actor.work(_UserShell(console, self._thread), feedback)
             if not isinstance(summary, str):
                 raise TypeError(f"work() must return the claim's summary, not {type(summary).__name__}")
             return summary
 
-        return self._guest.run(work)
+        return self._thread.run(work)
 
     def close(self) -> None:
-        self._guest.close()
+        self._thread.close()
 
 
-class _GuestShell:
-    def __init__(self, console: Console, guest: Guest) -> None:
+class _UserShell:
+    def __init__(self, console: Console, thread: UserThread) -> None:
         self._console = console
-        self._guest = guest
+        self._thread = thread
 
     def run(self, command: str, timeout: float, max_output: int = MAX_OUTPUT_BYTES) -> CommandResult:
         if not (isinstance(command, str) and isinstance(max_output, int) and timeout > 0):
             raise TypeError("run() takes a command as text, a positive time-out and a number of bytes")
         if len(command) > MAX_ARGUMENTS:  # a model wrote it, so it is no crash of the agent's
-            return self._guest.request(lambda: CommandResult("The command is too long to run.", 126))
-        return self._guest.request(lambda: self._console.run(command, timeout, max_output))
+            return self._thread.request(lambda: CommandResult("The command is too long to run.", 126))
+        return self._thread.request(lambda: self._console.run(command, timeout, max_output))

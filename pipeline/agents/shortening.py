@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from probe_resume.pipeline.agents.models.interface import Message
-from probe_resume.pipeline.agents.text import clip
+from probe_resume.pipeline.core.text import clip
 
 STUB_LENGTH = 240  # what is left of an old output
 

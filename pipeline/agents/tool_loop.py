@@ -8,8 +8,8 @@ from probe_resume.pipeline.agents.actor_interface import GaveUp
 from probe_resume.pipeline.agents.conversation import Conversation
 from probe_resume.pipeline.agents.models.interface import Tool, ToolCall
 from probe_resume.pipeline.agents.prompts import render
-from probe_resume.pipeline.agents.text import clip
 from probe_resume.pipeline.agents.tools import A, BadCall, parse
+from probe_resume.pipeline.core.text import clip
 
 MAX_IDLE_REPLIES = 8  # in a row, with no call that could be carried out
 MAX_CALLS = 2_000  # towards one claim or verdict; it bounds the memory that an endless cheap loop takes
@@ -62,8 +62,8 @@ class ToolLoop(Generic[A]):
         self._calls += 1
         if self._calls > MAX_CALLS:
             raise GaveUp("call_cap")
-        assignment = self._conversation.assignment
-        assignment.check_clock()
+        context = self._conversation.context
+        context.check_clock()
         try:
             if self._result is not None:
                 raise BadCall(f"it came after {self._ending.name}")
@@ -75,7 +75,7 @@ class ToolLoop(Generic[A]):
         except BadCall as fault:
             answer = render("bad_call", fault=fault)
             written = clip(f"{call.name} {call.arguments}", 2000)
-            assignment.transcript.add(self._conversation.agent, "note", f"{written}\n{answer}")
+            context.transcript.add(self._conversation.agent, "note", f"{written}\n{answer}")
         else:
             self._idle_replies = 0
         return answer

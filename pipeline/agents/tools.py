@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from probe_resume.pipeline.agents.console import ForkName
 from probe_resume.pipeline.agents.models.interface import Tool
 from probe_resume.pipeline.agents.prompts import render
-from probe_resume.pipeline.agents.text import storable
+from probe_resume.pipeline.core.text import storable
 
 A = TypeVar("A", bound="Arguments")
 MAX_ARGUMENTS = 1_000_000  # characters; twice the longest reply that models write

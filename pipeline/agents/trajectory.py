@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from probe_resume.pipeline.agents.shortening import STUB_LENGTH
-from probe_resume.pipeline.agents.text import clip
-from probe_resume.pipeline.records import Event
+from probe_resume.pipeline.core.records import Event
+from probe_resume.pipeline.core.text import clip
 
 LONGEST_VIEW = 2_000_000
 SHORTEST_VIEW = 500

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.agents.text import storable
-from probe_resume.pipeline.records import Agent, Event
+from probe_resume.pipeline.core.records import Agent, Event
+from probe_resume.pipeline.core.text import storable
 
 
 class Transcript:

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.transcript import Transcript
-from probe_resume.pipeline.batch.files import write_whole
 from probe_resume.pipeline.batch.job import JOURNALS, Solver
 from probe_resume.pipeline.batch.saved_states import load_state, save_state
 from probe_resume.pipeline.batch.workshop import ReadyTask
-from probe_resume.pipeline.records import ClaimResult, Record, Usage
+from probe_resume.pipeline.core.files import write_whole
+from probe_resume.pipeline.core.records import ClaimResult, Record, Usage
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
-from probe_resume.pipeline.search.episode import Claim, Episode
+from probe_resume.pipeline.strategies.episode import Claim, Episode
 
 ENDING = "ending.json"
 
@@ -83,7 +83,7 @@ def _solve(
     from probe_resume.pipeline.agents.choose_actor import equipped
     from probe_resume.pipeline.agents.models.client import connect
     from probe_resume.pipeline.agents.models.journal import Journaled
-    from probe_resume.pipeline.search.solve import solve
+    from probe_resume.pipeline.strategies.solve import solve
 
     with ExitStack() as held:
         with meter.paused():

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from probe_resume.graders.answer_key import Unsupported
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import ImageEnvironment, local_folder
-from probe_resume.pipeline.errors import InputError
 from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 

@@ -11,9 +11,9 @@ from probe_resume.pipeline.batch.job import GOLD, Grading, Job, Solver
 from probe_resume.pipeline.batch.manifest import Command, Limits, RunManifest, task_hashes
 from probe_resume.pipeline.batch.options import BatchOptions, RunOptions
 from probe_resume.pipeline.batch.run_folder import GRADABLE_TASKS, RunFolder
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.paths import user_path
-from probe_resume.pipeline.plain import digest
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.paths import user_path
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.tasks.load import LoadedTask, load_tasks
 from probe_resume.pipeline.tasks.manifest import read_manifest, refuse_circular

@@ -16,8 +16,8 @@ from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, BatchOptions
 from probe_resume.pipeline.batch.progress import Progress
 from probe_resume.pipeline.batch.run_folder import RunFolder
 from probe_resume.pipeline.batch.threads import run_on_threads
-from probe_resume.pipeline.errors import BatchStopped, InputError
-from probe_resume.pipeline.records import Outcome
+from probe_resume.pipeline.core.errors import BatchStopped, InputError
+from probe_resume.pipeline.core.records import Outcome
 
 
 class Interrupted(BatchStopped):
@@ -51,7 +51,7 @@ def execute(
     if options.scheduler:
         if not find_spec("distributed"):
             raise InputError("--scheduler needs Dask. Install probe-resume with its `cluster` extra.")
-        from probe_resume.pipeline.cluster.coordinator import run_on_cluster
+        from probe_resume.pipeline.batch.cluster.coordinator import run_on_cluster
 
         results = run_on_cluster(jobs, folder.path, run_id, options, ledger)
     else:

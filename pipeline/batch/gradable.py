@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from probe_resume.pipeline.batch.results import read_results
 from probe_resume.pipeline.batch.run_folder import GRADABLE_TASKS, TASK_MANIFEST
+from probe_resume.pipeline.runs.results import read_results
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.tasks.manifest import (
     Exclusion,

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from probe_resume.pipeline.agents.models.settings import ModelSettings
-from probe_resume.pipeline.plain import Plain, digest
-from probe_resume.pipeline.records import Agent, Outcome, Result
-from probe_resume.pipeline.search.settings import SearchSettings
+from probe_resume.pipeline.agents.settings import AgentSettings
+from probe_resume.pipeline.core.plain import Plain, digest
+from probe_resume.pipeline.core.records import Agent, Outcome, Result
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
 GOLD = "gold"
@@ -18,7 +18,7 @@ TrialKey = tuple[str, str, int]  # task, model and trial
 
 
 class Solver(Plain):
-    search: SearchSettings
+    search: AgentSettings
     time_limit: float | None = None  # None: each task's own
     max_trial_cost: float | None = None
     prompts: str  # a hash

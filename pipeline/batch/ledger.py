@@ -8,8 +8,8 @@ from typing import Protocol
 from pydantic import ValidationError
 
 from probe_resume.pipeline.agents.meter import Account
-from probe_resume.pipeline.errors import BatchStopped, CapReached
-from probe_resume.pipeline.records import Usage
+from probe_resume.pipeline.core.errors import BatchStopped, CapReached
+from probe_resume.pipeline.core.records import Usage
 
 
 class BatchAccount(Account, Protocol):

@@ -14,6 +14,9 @@ from pydantic import Field, ValidationError
 from probe_resume import __version__
 from probe_resume.pipeline.batch.job import Grading, Solver
 from probe_resume.pipeline.batch.options import flag
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.plain import Plain, digest
+from probe_resume.pipeline.core.records import FORMAT
 from probe_resume.pipeline.environments.sources import folder_contents, source_key
 from probe_resume.pipeline.environments.spec import (
     BuiltEnvironment,
@@ -22,9 +25,6 @@ from probe_resume.pipeline.environments.spec import (
     GitSource,
     Source,
 )
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.plain import Plain, digest
-from probe_resume.pipeline.records import FORMAT
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
 MANIFEST = "manifest.json"

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, JsonValue, PositiveFloat, PositiveInt, ValidationError
 
 from probe_resume.pipeline.agents.models.settings import Price
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.paths import require_utf8, user_path
+from probe_resume.pipeline.agents.settings import CriticAccess, CriticPrompt, Strategy
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.paths import require_utf8, user_path
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
-from probe_resume.pipeline.search.settings import CriticAccess, CriticPrompt, Strategy
 
 MAX_CONFIG_BYTES = 2**20
 MAX_WORKERS = 1024

@@ -8,9 +8,9 @@ from tqdm import tqdm
 from probe_resume.graders.answer_key import Unsupported
 from probe_resume.pipeline.batch.checks import keep_out_of_sandboxes, require_a_backend
 from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, BatchOptions
-from probe_resume.pipeline.errors import HarnessFault, InputError, Ungradable
-from probe_resume.pipeline.prepare import prepare
+from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.sandbox.backends import Backends
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
 

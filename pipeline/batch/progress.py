@@ -7,7 +7,7 @@ from collections import Counter
 from tqdm import tqdm
 
 from probe_resume.pipeline.batch.ledger import Ledger
-from probe_resume.pipeline.records import Outcome
+from probe_resume.pipeline.core.records import Outcome
 
 _SECONDS_BETWEEN_LOG_LINES = 30
 _COUNTED_APART: tuple[Outcome, ...] = ("excluded", "error")

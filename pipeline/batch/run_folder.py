@@ -10,13 +10,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from probe_resume.pipeline.batch.attempt import ENDING, discard_drafts
-from probe_resume.pipeline.batch.files import replacing, write_whole
 from probe_resume.pipeline.batch.job import JOURNALS, TrialKey, key_of, task_folder
 from probe_resume.pipeline.batch.manifest import MANIFEST, RunManifest, read_run_manifest
-from probe_resume.pipeline.batch.results import read_results
-from probe_resume.pipeline.cache import remove
-from probe_resume.pipeline.errors import BatchStopped, InputError
-from probe_resume.pipeline.records import RUN_LOCK, Result
+from probe_resume.pipeline.core.cache import remove
+from probe_resume.pipeline.core.errors import BatchStopped, InputError
+from probe_resume.pipeline.core.files import replacing, write_whole
+from probe_resume.pipeline.core.records import RUN_LOCK, Result
+from probe_resume.pipeline.runs.results import read_results
 from probe_resume.pipeline.sandbox.interface import Resource
 
 GRADABLE_TASKS = "tasks.jsonl"

@@ -5,7 +5,7 @@ import tarfile
 from pathlib import Path
 from typing import Literal
 
-from probe_resume.pipeline.batch.files import replacing
+from probe_resume.pipeline.core.files import replacing
 from probe_resume.pipeline.sandbox.interface import Entry, Snapshot, TooLarge
 
 MAX_STATE_BYTES = 256 * 2**20

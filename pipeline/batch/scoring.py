@@ -8,13 +8,13 @@ from typing import Any
 
 from probe_resume.graders.answer_key import HarborVerifier, ListedTests, ProTests
 from probe_resume.graders.grader import Graded, Grader, unresolved
-from probe_resume.pipeline.agents.text import storable
 from probe_resume.pipeline.batch.attempt import Attempt
-from probe_resume.pipeline.batch.files import write_whole
 from probe_resume.pipeline.batch.job import Job
 from probe_resume.pipeline.batch.workshop import ReadyTask
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.records import ClaimResult, Grade, Outcome, Result
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.files import write_whole
+from probe_resume.pipeline.core.records import ClaimResult, Grade, Outcome, Result
+from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 

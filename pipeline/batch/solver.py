@@ -7,12 +7,12 @@ from probe_resume.pipeline.agents.models.address import address_of, api_of
 from probe_resume.pipeline.agents.models.preflight import preflight
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.agents.prompts import prompts_digest
+from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.batch.job import DEFAULT_TIME_LIMIT, Solver
 from probe_resume.pipeline.batch.options import RunOptions
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.paths import user_path
-from probe_resume.pipeline.search.settings import SearchSettings
-from probe_resume.pipeline.search.solve import check_settings
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.paths import user_path
+from probe_resume.pipeline.strategies.solve import check_settings
 from probe_resume.pipeline.tasks.task import Task
 
 
@@ -20,11 +20,11 @@ def solver_of(options: RunOptions, tasks: Sequence[Task], scripted: bool) -> Sol
     """With every default spelled out, so that two ways to say one thing make one manifest."""
     actor, critic = _models(options)
     chosen = options.model_dump(
-        include=SearchSettings.model_fields.keys() - {"critic_model"}, exclude_none=True
+        include=AgentSettings.model_fields.keys() - {"critic_model"}, exclude_none=True
     )
     if options.agent and (agent_file := user_path(options.agent)).is_file():
         chosen["agent"] = str(agent_file.absolute())
-    search = SearchSettings(actor_model=actor, critic_model=critic, **chosen)
+    search = AgentSettings(actor_model=actor, critic_model=critic, **chosen)
     check_settings(search)
     own_limits = any(task.time_limit for task in tasks)
     return Solver(

@@ -11,8 +11,8 @@ from probe_resume.pipeline.batch.job import Job
 from probe_resume.pipeline.batch.ledger import Ledger
 from probe_resume.pipeline.batch.trial import run_trial
 from probe_resume.pipeline.batch.workshop import Workshop
-from probe_resume.pipeline.errors import BatchStopped
-from probe_resume.pipeline.records import Result
+from probe_resume.pipeline.core.errors import BatchStopped
+from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.sandbox.interruption import interruptible
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 

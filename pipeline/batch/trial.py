@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.agents.text import storable
 from probe_resume.pipeline.batch.attempt import attempt
 from probe_resume.pipeline.batch.job import DEFAULT_TIME_LIMIT, Job
 from probe_resume.pipeline.batch.ledger import BatchAccount
 from probe_resume.pipeline.batch.scoring import score_attempt, score_patch
 from probe_resume.pipeline.batch.workshop import Workshop
-from probe_resume.pipeline.errors import BatchStopped, HarnessFault, InputError, Ungradable
-from probe_resume.pipeline.records import Result
+from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.core.records import Result
+from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.sandbox.interruption import interruptible
 
 

@@ -11,11 +11,11 @@ from probe_resume.graders.choose import grader_for
 from probe_resume.graders.grader import Graded, Grader
 from probe_resume.graders.validation import validate
 from probe_resume.pipeline.batch.job import Grading
-from probe_resume.pipeline.errors import Ungradable
-from probe_resume.pipeline.prepare import prepare
-from probe_resume.pipeline.records import Grade
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.sandbox.interface import Resource
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 

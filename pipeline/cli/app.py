@@ -19,7 +19,7 @@ from probe_resume.pipeline.cli.report import report
 from probe_resume.pipeline.cli.study import study
 from probe_resume.pipeline.cli.tasks import tasks
 from probe_resume.pipeline.cli.tiers import tiers
-from probe_resume.pipeline.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
 
 app = Typer(
     help="Batch-evaluate code agents with a critic that probes disposable forks. Start with `demo`.",

@@ -12,8 +12,8 @@ def clean(
     dry_run: Annotated[bool, Option("--dry-run", help="Only show what is there.")] = False,
 ) -> None:
     """Show and free the cache. Run folders are never touched."""
+    from probe_resume.pipeline.batch.cleaning import cache_parts
     from probe_resume.pipeline.batch.options import BatchOptions
-    from probe_resume.pipeline.cleaning import cache_parts
 
     settings = BatchOptions.gather({"cache": cache}).sandbox
     with cache_parts(settings, to_free=not dry_run) as parts:

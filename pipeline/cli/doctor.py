@@ -8,7 +8,7 @@ from probe_resume.pipeline.cli import options
 def doctor(cache: options.Cache = None) -> None:
     """Say which backends work here, by really trying each, and how to get the others."""
     from probe_resume.pipeline.batch.options import BatchOptions
-    from probe_resume.pipeline.errors import HarnessFault, InputError
+    from probe_resume.pipeline.core.errors import HarnessFault, InputError
     from probe_resume.pipeline.sandbox.backends import BACKENDS, open_backend
 
     working = 0

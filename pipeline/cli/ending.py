@@ -10,11 +10,11 @@ from threading import Timer
 from typer import Exit
 
 from probe_resume.pipeline.batch.execution import Batch, Interrupted
-from probe_resume.pipeline.batch.results import read_results
 from probe_resume.pipeline.batch.run_folder import GRADABLE_TASKS, TASK_MANIFEST
 from probe_resume.pipeline.cli.report import report
-from probe_resume.pipeline.errors import CapReached
+from probe_resume.pipeline.core.errors import CapReached
 from probe_resume.pipeline.report.figures import count, visible
+from probe_resume.pipeline.runs.results import read_results
 
 _SECONDS_TO_GET_GOING = 0.5
 _CAUSES_SHOWN = 3

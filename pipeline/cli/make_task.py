@@ -9,7 +9,7 @@ from typer import Argument, Exit, Option
 
 from probe_resume.pipeline.cli import options
 from probe_resume.pipeline.cli.batch_options import SANDBOX, with_flags
-from probe_resume.pipeline.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
 
 
 @with_flags(SANDBOX)
@@ -39,9 +39,9 @@ def make_task(
     **flags: Any,
 ) -> None:
     """Turn a fix commit into a validated task row."""
-    from probe_resume.pipeline.authoring import make_task as authoring
     from probe_resume.pipeline.batch.options import BatchOptions
     from probe_resume.pipeline.report.figures import visible
+    from probe_resume.pipeline.tasks.authoring import make_task as authoring
 
     chosen = {
         "instance_id": instance_id,

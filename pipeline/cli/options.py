@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option
 
-from probe_resume.pipeline.paths import user_path
+from probe_resume.pipeline.core.paths import user_path
 
 
 def path(text: str) -> Path:

@@ -14,7 +14,7 @@ def prepare(tasks: options.Tasks, **flags: Any) -> None:
     from probe_resume.pipeline.agents.choose_actor import prepare_agent
     from probe_resume.pipeline.batch.options import PrepareOptions
     from probe_resume.pipeline.batch.preparing import prepare_all
-    from probe_resume.pipeline.errors import Ungradable
+    from probe_resume.pipeline.core.errors import Ungradable
     from probe_resume.pipeline.report.figures import count, visible
     from probe_resume.pipeline.tasks.load import load_tasks
 

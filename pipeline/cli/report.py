@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from probe_resume.pipeline.cli import options
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 
 Markdown = Annotated[bool, Option("--markdown", help="Print Markdown.")]
 Csv = Annotated[bool, Option("--csv", help="Print CSV, one row for each tier.")]
@@ -35,12 +35,12 @@ def report(
     ] = None,
 ) -> None:
     """Show pass rates by tier, the critic's effect and the cost, and write report.html."""
-    from probe_resume.pipeline.batch.results import results_file
     from probe_resume.pipeline.report import formats
     from probe_resume.pipeline.report.figures import visible
     from probe_resume.pipeline.report.html import write_html
     from probe_resume.pipeline.report.runs import report_on
     from probe_resume.pipeline.report.tables import report_sections
+    from probe_resume.pipeline.runs.results import results_file
 
     require_one_format(json, markdown, csv)
     if html and html.suffix.lower() not in (".html", ".htm"):

@@ -10,7 +10,7 @@ from typer import Argument, Exit, Option
 
 from probe_resume.pipeline.cli import options
 from probe_resume.pipeline.cli.batch_options import METHOD, MODELS, TASKS, with_flags
-from probe_resume.pipeline.errors import BatchStopped
+from probe_resume.pipeline.core.errors import BatchStopped
 
 _ERRORS_SHOWN = 3
 
@@ -51,7 +51,7 @@ def study(
 ) -> None:
     """Judge critics on a finished run, without paying for its actor again."""
     from probe_resume.pipeline.batch.execution import Interrupted
-    from probe_resume.pipeline.records import FORMAT
+    from probe_resume.pipeline.core.records import FORMAT
     from probe_resume.pipeline.report.figures import count, visible
     from probe_resume.pipeline.report.terminal import print_sections
     from probe_resume.pipeline.study.command import study_run

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from probe_resume.pipeline.cli import options
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 
 
 def tiers(

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from probe_resume.pipeline.core.records import RUN_LOCK
 from probe_resume.pipeline.environments.spec import FolderSource
-from probe_resume.pipeline.records import RUN_LOCK
 
 LeftOut = Callable[[Path], bool]
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.environments.tools import uv
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.plain import Plain
 
 _DESCRIBE = """
 import json, os, sys, sysconfig

@@ -7,10 +7,10 @@ from pathlib import Path
 from filelock import FileLock
 from git import Git, GitCommandError
 
-from probe_resume.pipeline.cache import cached
+from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.spec import GitSource
-from probe_resume.pipeline.errors import HarnessFault, Ungradable
-from probe_resume.pipeline.plain import digest
 
 # One date for every file and first commit: the same source then gives the same repository.
 _EPOCH = 1_600_000_000

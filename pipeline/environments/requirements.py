@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.environments.interpreters import Interpreter
 from probe_resume.pipeline.environments.spec import BuiltEnvironment
 from probe_resume.pipeline.environments.tools import uv
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.scratch import scratch_folder
 
 VENV = "/opt/venv"
 _BUILD_TOOLS = ("pip", "setuptools", "wheel")

@@ -5,9 +5,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from probe_resume.pipeline.cache import cached
+from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.environments.spec import SdistSource
-from probe_resume.pipeline.errors import HarnessFault, Ungradable
 
 
 def unpack_sdist(source: SdistSource, cache: Path, target: Path) -> None:

@@ -6,6 +6,8 @@ import re
 import shutil
 from pathlib import Path
 
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.folders import (
     LeftOut,
     folder_paths,
@@ -13,8 +15,6 @@ from probe_resume.pipeline.environments.folders import (
     left_out_of,
 )
 from probe_resume.pipeline.environments.spec import FolderSource, GitSource, SdistSource, Source
-from probe_resume.pipeline.errors import Ungradable
-from probe_resume.pipeline.plain import digest
 
 _FULL_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from probe_resume.pipeline.plain import Plain
+from probe_resume.pipeline.core.plain import Plain
 
 ARCHIVE_PREFIXES = ("docker-archive:", "oci-archive:", "oci:")
 

@@ -9,8 +9,8 @@ from typing import Literal
 
 from pydantic_core import from_json
 
+from probe_resume.pipeline.core.records import Event, Result, Usage
 from probe_resume.pipeline.export.swebench import model_name
-from probe_resume.pipeline.records import Event, Result, Usage
 
 Json = dict[str, object]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.plain import digest
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.plain import digest
 
 INDEX = "exported-files.json"
 

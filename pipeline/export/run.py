@@ -5,12 +5,12 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from probe_resume.pipeline.batch.results import read_results, results_file
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.export import atif, swebench
 from probe_resume.pipeline.export.destination import FileNames, append, staged, write_json
 from probe_resume.pipeline.export.stored import StoredTrial
 from probe_resume.pipeline.report.provenance import manifest_of
+from probe_resume.pipeline.runs.results import read_results, results_file
 
 
 @dataclass

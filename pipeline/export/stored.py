@@ -7,8 +7,8 @@ from typing import Self, TypeVar
 
 from pydantic import ValidationError
 
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.records import Event, Grade, Record, Result
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.records import Event, Grade, Record, Result
 from probe_resume.pipeline.report.evidence import trial_files
 
 R = TypeVar("R", bound=Record)

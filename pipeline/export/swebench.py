@@ -6,7 +6,7 @@ These describe patches, so their verdict is that of the patch alone, not of the 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from probe_resume.pipeline.records import Grade, Result
+from probe_resume.pipeline.core.records import Grade, Result
 
 
 def model_name(result: Result) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.report import cautions
 from probe_resume.pipeline.report.bootstrap import Estimate, estimate
 from probe_resume.pipeline.report.figures import SCRIPTED, count

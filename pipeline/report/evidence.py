@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from probe_resume.pipeline.records import Event, Grade
+from probe_resume.pipeline.core.records import Event, Grade
 from probe_resume.pipeline.report.trials import Claim, Trial
 
 TEXT_LIMIT = 20_000  # characters of one message or output

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 
-from probe_resume.pipeline.records import FORMAT
+from probe_resume.pipeline.core.records import FORMAT
 from probe_resume.pipeline.report.bootstrap import Estimate
 from probe_resume.pipeline.report.comparison import Comparison
 from probe_resume.pipeline.report.figures import SCRIPTED, visible

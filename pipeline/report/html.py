@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from probe_resume.pipeline.batch.results import read_results
 from probe_resume.pipeline.report import charts, tables
 from probe_resume.pipeline.report.figures import visible
 from probe_resume.pipeline.report.rates import mean_if_known
@@ -12,6 +11,7 @@ from probe_resume.pipeline.report.rendering import write_page
 from probe_resume.pipeline.report.summary import Report, summarize
 from probe_resume.pipeline.report.trial_pages import TrialPages
 from probe_resume.pipeline.report.trials import Trial, grouped
+from probe_resume.pipeline.runs.results import read_results
 
 MAX_TRIAL_PAGES = 5000
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from probe_resume.pipeline.batch.results import results_file
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.report.figures import count
 from probe_resume.pipeline.report.trials import Trial
+from probe_resume.pipeline.runs.results import results_file
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.batch.manifest import RunManifest

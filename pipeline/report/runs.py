@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from probe_resume.pipeline.batch.results import read_results, results_file
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.report.figures import count
 from probe_resume.pipeline.report.provenance import differences, manifest_of, unfinished
 from probe_resume.pipeline.report.summary import Report, kind_of, report_of, split_arms
 from probe_resume.pipeline.report.trials import Trial, trial_of
+from probe_resume.pipeline.runs.results import read_results, results_file
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.batch.manifest import RunManifest

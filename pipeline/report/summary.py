@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import fsum
 
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.records import Result
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.report.critic import CriticFigures, RoundCap, critic_figures, round_caps
 from probe_resume.pipeline.report.figures import SCRIPTED, count
 from probe_resume.pipeline.report.rates import Rates, rates_of, tally

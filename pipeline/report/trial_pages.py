@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.plain import digest
-from probe_resume.pipeline.records import Event
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.records import Event
 from probe_resume.pipeline.report.evidence import clipped, timeline, trial_files
 from probe_resume.pipeline.report.rendering import TEMPLATES, write_page
 from probe_resume.pipeline.report.trials import Trial

@@ -6,7 +6,7 @@ from pathlib import Path
 from sys import intern
 from typing import NamedTuple, TypeVar
 
-from probe_resume.pipeline.records import Outcome, Result, VerdictName
+from probe_resume.pipeline.core.records import Outcome, Result, VerdictName
 
 Key = TypeVar("Key")
 

@@ -4,12 +4,12 @@ import threading
 from contextlib import ExitStack
 from importlib import import_module
 
-from probe_resume.pipeline.cache import hold_cache
+from probe_resume.pipeline.core.cache import hold_cache
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.scratch import sweep_scratch_folders
 from probe_resume.pipeline.environments.spec import Environment
-from probe_resume.pipeline.errors import InputError
 from probe_resume.pipeline.sandbox.interface import Backend, Resource
 from probe_resume.pipeline.sandbox.settings import BackendName, SandboxSettings
-from probe_resume.pipeline.scratch import sweep_scratch_folders
 
 BACKENDS: tuple[BackendName, ...] = ("local", "docker", "live")
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from probe_resume.pipeline.cache import default_cache
-from probe_resume.pipeline.plain import Plain
+from probe_resume.pipeline.core.cache import default_cache
+from probe_resume.pipeline.core.plain import Plain
 
 BackendName = Literal["auto", "local", "docker", "live"]
 

@@ -1,6 +1,6 @@
 """Runs the script behind Backend.derive."""
 
-from probe_resume.pipeline.errors import Ungradable
+from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.sandbox.interface import Shell, Wrecked
 
 

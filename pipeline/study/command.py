@@ -15,14 +15,14 @@ from probe_resume.pipeline.batch.job import task_folder
 from probe_resume.pipeline.batch.ledger import Ledger
 from probe_resume.pipeline.batch.manifest import RunManifest, read_run_manifest, task_hashes
 from probe_resume.pipeline.batch.options import DEFAULT_WORKERS
-from probe_resume.pipeline.batch.results import read_results
 from probe_resume.pipeline.batch.run_folder import RunFolder
 from probe_resume.pipeline.batch.workshop import Workshop
-from probe_resume.pipeline.errors import BatchStopped, HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.export.stored import StoredTrial
-from probe_resume.pipeline.plain import digest
-from probe_resume.pipeline.records import Result
 from probe_resume.pipeline.report.figures import dollars
+from probe_resume.pipeline.runs.results import read_results
 from probe_resume.pipeline.sandbox.interruption import interruptible
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.study.examination import Examination

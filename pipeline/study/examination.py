@@ -8,24 +8,24 @@ from pathlib import Path
 from probe_resume.graders.grader import Graded
 from probe_resume.pipeline.agents.actor import actor_loop, brief_actor
 from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.assignment import Assignment
 from probe_resume.pipeline.agents.choose_critic import choose_critic
+from probe_resume.pipeline.agents.context import TrialContext
+from probe_resume.pipeline.agents.host_tmux import with_tmux
 from probe_resume.pipeline.agents.meter import Account, Meter, OutOfMoney, OutOfTime
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.journal import Journaled
 from probe_resume.pipeline.agents.prompts import render
-from probe_resume.pipeline.agents.tmux_loan import with_tmux
+from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.batch.job import DEFAULT_TIME_LIMIT
 from probe_resume.pipeline.batch.workshop import ReadyTask
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.records import Agent, Event, Grade, Usage
 from probe_resume.pipeline.export.stored import StoredTrial
-from probe_resume.pipeline.records import Agent, Event, Grade, Usage
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
-from probe_resume.pipeline.search.checkpoint import Checkpoint
-from probe_resume.pipeline.search.episode import Claim, Episode
-from probe_resume.pipeline.search.search import Search
-from probe_resume.pipeline.search.settings import SearchSettings
+from probe_resume.pipeline.strategies.checkpoint import Checkpoint
+from probe_resume.pipeline.strategies.episode import Claim, Episode
+from probe_resume.pipeline.strategies.search import Search
 from probe_resume.pipeline.study.findings import Measured, Point, Rebuilt, Subject, load, store
 from probe_resume.pipeline.study.paths import count_turns, first_turns, paths_to_claims, turns_at_depths
 from probe_resume.pipeline.study.recollection import messages_of
@@ -104,15 +104,15 @@ class Examination:
         store(rebuilt, self.subject.rebuilt_file)
         return rebuilt
 
-    def _judge(self, state: State, initial: Snapshot, settings: SearchSettings, folder: Path) -> Measured:
-        assignment = self._assignment("critic", settings, folder, self.subject.plan.run.max_trial_cost)
-        meter, began = assignment.meter, state.path[-1].seconds
+    def _judge(self, state: State, initial: Snapshot, settings: AgentSettings, folder: Path) -> Measured:
+        context = self._context("critic", settings, folder, self.subject.plan.run.max_trial_cost)
+        meter, began = context.meter, state.path[-1].seconds
         meter.recall("actor", Usage(), began)
-        critic = choose_critic(assignment, scored=state.path[-1].kind != "claim")
+        critic = choose_critic(context, scored=state.path[-1].kind != "claim")
         assert critic, "a study has no critic named none"
         claim, score = Claim(state.checkpoint.state, None, began), None
         with suppress(OutOfTime, OutOfMoney, GaveUp):
-            verdict = Search(assignment, initial, Episode()).probe(critic, claim, state.path)
+            verdict = Search(context, initial, Episode()).probe(critic, claim, state.path)
             score = verdict.score if verdict else None
         return Measured(
             verdict=claim.verdict, score=score, cost_usd=meter.cost_usd, seconds=meter.seconds - began
@@ -122,10 +122,10 @@ class Examination:
         """The actor goes on to its first claim, with the time and money that it had left."""
         run, began = self.subject.plan.run, state.path[-1].seconds
         spent = sum(event.usage.cost_usd or 0 for event in state.path if event.usage)
-        assignment = self._assignment(
+        context = self._context(
             "actor", run.search, folder, run.max_trial_cost and run.max_trial_cost - spent
         )
-        meter, conversation = assignment.meter, brief_actor(assignment)
+        meter, conversation = context.meter, brief_actor(context)
         conversation.remember(messages_of(state.path, meter.time_limit))
         if lost := state.checkpoint.state.lost_processes:
             conversation.tell(render("restored", lost_processes=lost))
@@ -133,14 +133,14 @@ class Examination:
         with Episode() as episode:
             with suppress(OutOfTime, OutOfMoney, GaveUp, Wrecked), state.checkpoint.restore() as sandbox:
                 summary = actor_loop(conversation, sandbox.shell).run().summary
-                Search(assignment, self.ready.grader.initial, episode).claim(sandbox, summary)
+                Search(context, self.ready.grader.initial, episode).claim(sandbox, summary)
             seconds = meter.seconds - began
             resolved = any(self._grade(claim.state).grade.resolved for claim in episode.claims)
         return Measured(resolved=resolved, cost_usd=meter.cost_usd, seconds=seconds)
 
-    def _assignment(
-        self, agent: Agent, settings: SearchSettings, folder: Path, cap: float | None
-    ) -> Assignment:
+    def _context(
+        self, agent: Agent, settings: AgentSettings, folder: Path, cap: float | None
+    ) -> TrialContext:
         folder.mkdir(parents=True, exist_ok=True)
         models = {}
         if agent == "actor" or settings.access != "tests":
@@ -149,7 +149,7 @@ class Examination:
         time_limit = self.subject.plan.run.time_limit or self.task.time_limit or DEFAULT_TIME_LIMIT
         meter = Meter(time_limit, cap, self.account)
         transcript = Transcript(folder / "transcript.jsonl", meter)
-        return Assignment(
+        return TrialContext(
             self.task.statement, self.ready.grader.initial.workdir, settings, models, meter, transcript
         )
 

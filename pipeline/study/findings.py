@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from probe_resume.pipeline.batch.files import write_whole
-from probe_resume.pipeline.records import Record, Result, VerdictName
+from probe_resume.pipeline.core.files import write_whole
+from probe_resume.pipeline.core.records import Record, Result, VerdictName
 from probe_resume.pipeline.study.paths import turns_at_depths
 from probe_resume.pipeline.study.plan import Plan
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from probe_resume.pipeline.agents.settings import Strategy
 from probe_resume.pipeline.agents.trajectory import trajectory_of
-from probe_resume.pipeline.records import Event
-from probe_resume.pipeline.search.settings import Strategy
+from probe_resume.pipeline.core.records import Event
 
 DEPTHS = (25, 50, 75)  # per cent of the turns up to the first claim
 

@@ -10,12 +10,12 @@ from probe_resume.pipeline.agents.choose_actor import is_command_line
 from probe_resume.pipeline.agents.models.address import address_of
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.agents.prompts import prompts_digest
+from probe_resume.pipeline.agents.settings import AgentSettings, CriticAccess, CriticPrompt
 from probe_resume.pipeline.batch.job import Solver
 from probe_resume.pipeline.batch.options import Api, BatchOptions, GivenPrice, RunOptions
 from probe_resume.pipeline.batch.solver import solver_of
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.plain import digest
-from probe_resume.pipeline.search.settings import CriticAccess, CriticPrompt, SearchSettings
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.plain import digest
 
 CRITICS = (
     *(access for access in get_args(CriticAccess) if access != "none"),
@@ -42,7 +42,7 @@ class StudyOptions(BatchOptions):
 @dataclass(frozen=True)
 class Plan:
     run: Solver  # as the run had it, with the actor's endpoint of today
-    critics: dict[str, SearchSettings]
+    critics: dict[str, AgentSettings]
     continuations: int
 
     @property
@@ -92,7 +92,7 @@ def plan_study(run: Solver, options: StudyOptions) -> Plan:
     return plan
 
 
-def _own_critic(search: SearchSettings) -> str:
+def _own_critic(search: AgentSettings) -> str:
     if search.access == "traj":
         return f"traj:{search.critic_prompt}"
     return "act+s0" if search.access == "none" else search.access
@@ -102,7 +102,7 @@ def _at(model: ModelSettings, url: str) -> ModelSettings:
     return model.model_copy(update={"base_url": url})
 
 
-def _critic(name: str, judge: ModelSettings, search: SearchSettings, options: StudyOptions) -> SearchSettings:
+def _critic(name: str, judge: ModelSettings, search: AgentSettings, options: StudyOptions) -> AgentSettings:
     """The run's critic stands where `run` has the actor, so the --critic-* options mean the same."""
     access, _, prompt = name.partition(":")
     chosen = RunOptions.model_validate(

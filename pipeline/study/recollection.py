@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from probe_resume.pipeline.agents.models.interface import Message, ToolCall
 from probe_resume.pipeline.agents.prompts import render
-from probe_resume.pipeline.records import Event
+from probe_resume.pipeline.core.records import Event
 
 
 def messages_of(path: Sequence[Event], time_limit: float) -> Iterator[Message]:

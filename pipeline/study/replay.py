@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from probe_resume.pipeline.agents.terminal import script_for
 from probe_resume.pipeline.agents.tools import BadCall, Keystrokes, SnapshotName, parse
-from probe_resume.pipeline.records import Event
+from probe_resume.pipeline.core.records import Event
 from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
-from probe_resume.pipeline.search.branching import Branches
-from probe_resume.pipeline.search.checkpoint import Checkpoint
+from probe_resume.pipeline.strategies.branching import Branches
+from probe_resume.pipeline.strategies.checkpoint import Checkpoint
 
 LONGEST_PAUSE = 5.0
 

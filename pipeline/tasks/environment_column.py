@@ -7,6 +7,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import (
     BuiltEnvironment,
     FolderSource,
@@ -14,7 +15,6 @@ from probe_resume.pipeline.environments.spec import (
     SdistSource,
     Source,
 )
-from probe_resume.pipeline.errors import InputError
 from probe_resume.pipeline.tasks.columns import Names, Word
 
 

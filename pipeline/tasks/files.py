@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 
 MAX_FILE_BYTES = 2**30  # after unpacking; SWE-bench Verified is 9 MB
 MAX_ROWS = 500_000

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from probe_resume.graders.answer_key import HarborVerifier, Unsupported
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import ImageEnvironment, image_from
-from probe_resume.pipeline.errors import InputError
 from probe_resume.pipeline.tasks.columns import MAX_STATEMENT_CHARS, unix_script
 from probe_resume.pipeline.tasks.difficulty import tier_of
 from probe_resume.pipeline.tasks.files import read_bytes, read_text, refuse_large

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.files import Placed, checked_rows, refuse_large
 
 _SAVED_MARKERS = ("dataset_dict.json", "state.json")

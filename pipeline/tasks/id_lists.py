@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.columns import Columns, Id
 from probe_resume.pipeline.tasks.files import PARQUET_MAGIC, read_bytes, read_text, read_values
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from probe_resume.graders.answer_key import ListedTests, ProTests, Unsupported
+from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.environments.spec import Environment, GitSource, ImageEnvironment, SdistSource
-from probe_resume.pipeline.plain import Plain
 from probe_resume.pipeline.tasks.loaded import UNTIERED, LoadedTask
 from probe_resume.pipeline.tasks.manifest import Exclusion
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from probe_resume.graders.answer_key import ProTests
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.loaded import UNTIERED, LoadedTask
 from probe_resume.pipeline.tasks.manifest import read_manifest
 from probe_resume.pipeline.tasks.pro import GET_CHECKOUT

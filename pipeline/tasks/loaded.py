@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from probe_resume.graders.answer_key import AnswerKey
+from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.environments.spec import Environment
-from probe_resume.pipeline.plain import Plain
 from probe_resume.pipeline.tasks.task import Task
 
 UNTIERED = "untiered"

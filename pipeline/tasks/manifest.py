@@ -7,8 +7,8 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from probe_resume.pipeline.errors import ExclusionReason, InputError
-from probe_resume.pipeline.plain import Plain
+from probe_resume.pipeline.core.errors import ExclusionReason, InputError
+from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.tasks.columns import Word, explain
 from probe_resume.pipeline.tasks.files import read_text
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.plain import Plain
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.tasks.columns import Bytes, Columns, Word, by_column, is_blank
 from probe_resume.pipeline.tasks.files import read_rows, stem
 from probe_resume.pipeline.tasks.load import suggestion

@@ -6,8 +6,8 @@ import shlex
 from pathlib import Path
 
 from probe_resume.graders.answer_key import ProTests
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import ImageEnvironment, image_from
-from probe_resume.pipeline.errors import InputError
 from probe_resume.pipeline.tasks.columns import Names, Statement, Word, by_column, unix_script
 from probe_resume.pipeline.tasks.difficulty import tier_of
 from probe_resume.pipeline.tasks.files import Row, read_bytes

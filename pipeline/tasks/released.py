@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from probe_resume.pipeline.batch.results import read_results
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.runs.results import read_results
 from probe_resume.pipeline.tasks.columns import Columns, Names, Word, by_column, explain
 from probe_resume.pipeline.tasks.files import Row, read_rows, stem
 

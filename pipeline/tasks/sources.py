@@ -9,8 +9,8 @@ from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.paths import require_utf8
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.paths import require_utf8
 from probe_resume.pipeline.tasks.columns import by_column, is_blank
 from probe_resume.pipeline.tasks.files import Placed, Row, read_rows
 from probe_resume.pipeline.tasks.harbor import harbor_task, task_folders

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from probe_resume.graders.answer_key import ListedTests
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment, image_from
-from probe_resume.pipeline.errors import InputError
 from probe_resume.pipeline.tasks import older_rows
 from probe_resume.pipeline.tasks.columns import (
     Bytes,

@@ -1,7 +1,7 @@
 """The half of a task row that agents may know about."""
 
+from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.environments.spec import Environment
-from probe_resume.pipeline.plain import Plain
 
 
 class Task(Plain):

@@ -9,7 +9,7 @@ from statistics import fmean
 from unidiff import PatchSet, UnidiffParseError
 
 from probe_resume.graders.answer_key import HarborVerifier, Unsupported
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.columns import is_blank
 from probe_resume.pipeline.tasks.difficulty import tier_of
 from probe_resume.pipeline.tasks.files import column_name

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probe_resume.graders.answer_key import ListedTests
-from probe_resume.pipeline.cache import default_cache
+from probe_resume.pipeline.core.cache import default_cache
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.folders import folder_paths, left_out_of
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
-from probe_resume.pipeline.errors import InputError
 from probe_resume.pipeline.tasks.columns import by_column
 from probe_resume.pipeline.tasks.files import GZIP_MAGIC, PARQUET_MAGIC, read_bytes, read_rows
 from probe_resume.pipeline.tasks.loaded import LoadedTask

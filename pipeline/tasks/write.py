@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
-from probe_resume.pipeline.errors import InputError
 from probe_resume.pipeline.tasks.columns import explain
 from probe_resume.pipeline.tasks.files import Row
 from probe_resume.pipeline.tasks.loaded import LoadedTask

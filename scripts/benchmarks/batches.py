@@ -8,8 +8,8 @@ from pathlib import Path
 from measuring import COMMAND, Finished, at_most, process
 from probe_resume import read_results
 from probe_resume.pipeline.agents.models.scripted import Call, Delay, Request, ScriptedServer, Step
-from probe_resume.pipeline.prepare import prepare
 from probe_resume.pipeline.sandbox.backends import open_backend
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.load import load_tasks
 

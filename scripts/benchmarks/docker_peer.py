@@ -27,8 +27,8 @@ from typing import Any
 import docker
 
 from measuring import SIX_TASKS
-from probe_resume.pipeline.prepare import prepare
 from probe_resume.pipeline.sandbox.backends import open_backend
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.load import load_tasks
 

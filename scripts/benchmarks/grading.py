@@ -9,8 +9,8 @@ from statistics import median
 from measuring import COMMAND, SIX_TASKS, at_most, process, seconds
 from probe_resume import read_results
 from probe_resume.graders.choose import grader_for
-from probe_resume.pipeline.prepare import prepare
 from probe_resume.pipeline.sandbox.backends import open_backend
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.load import load_tasks
 

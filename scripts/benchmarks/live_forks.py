@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 from shlex import quote
 
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.prepare import prepare
 from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.interface import Sandbox, Snapshot
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 
 REPEATS = 9

@@ -9,9 +9,9 @@ import docker
 from minisweagent.environments.docker import DockerEnvironment
 
 from measuring import SIX_TASKS, at_most, faster, median, seconds
-from probe_resume.pipeline.prepare import prepare
 from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.interface import Snapshot
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.load import load_tasks
 

@@ -16,7 +16,7 @@ from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Message, Tool
 from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
-from probe_resume.pipeline.errors import BatchStopped
+from probe_resume.pipeline.core.errors import BatchStopped
 
 CONTEXT = 1024
 BASH = Tool(

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from probe_resume.pipeline.agents.python_actor import Job
     from probe_resume.pipeline.api import grade, load, report, run, validate
     from probe_resume.pipeline.batch.execution import Batch
-    from probe_resume.pipeline.batch.results import read_results
-    from probe_resume.pipeline.errors import InputError
-    from probe_resume.pipeline.records import Result
+    from probe_resume.pipeline.core.errors import InputError
+    from probe_resume.pipeline.core.records import Result
+    from probe_resume.pipeline.runs.results import read_results
     from probe_resume.pipeline.sandbox.interface import CommandResult, Shell
     from probe_resume.pipeline.tasks.task import Task
 
@@ -45,9 +45,9 @@ _HOMES = {
     "agents.python_actor": ("Job",),
     "api": ("grade", "load", "report", "run", "validate"),
     "batch.execution": ("Batch",),
-    "batch.results": ("read_results",),
-    "errors": ("InputError",),
-    "records": ("Result",),
+    "runs.results": ("read_results",),
+    "core.errors": ("InputError",),
+    "core.records": ("Result",),
     "tasks.task": ("Task",),
     "sandbox.interface": ("CommandResult", "Shell"),
 }

@@ -9,7 +9,7 @@ from probe_resume.pipeline.agents import python_actor
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.scripted import Say, api_error
 from probe_resume.pipeline.agents.python_actor import import_agent
-from probe_resume.pipeline.errors import BatchStopped, HarnessFault
+from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault
 from support.arms import ACCEPT, Clock, reject, text_of
 
 AGENT = """from probe_resume import ContextOverflow

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_resume.pipeline.agents import assignment, conversation, tool_loop
+from probe_resume.pipeline.agents import context, conversation, tool_loop
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.interface import Message, ToolCall
 from probe_resume.pipeline.agents.models.scripted import Call, CutOff, Refuse, Say, api_error, in_order
@@ -122,7 +122,7 @@ def test_an_endless_loop_is_bounded(play, monkeypatch):
 
 
 def test_huge_arguments_are_neither_run_nor_sent_back_and_end_the_trial(play, monkeypatch):
-    monkeypatch.setattr(assignment, "MAX_TRIAL_CHARACTERS", 3 * MAX_ARGUMENTS)
+    monkeypatch.setattr(context, "MAX_TRIAL_CHARACTERS", 3 * MAX_ARGUMENTS)
     played = play(lambda _: [bash("true"), bash(f"echo {'x' * MAX_ARGUMENTS}")])
     assert (played.episode.stop, played.episode.claims) == ("size_cap", [])
     assert played.outputs("actor") == ["", "", ""]

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, api_error
-from probe_resume.pipeline.cache import hold_cache
+from probe_resume.pipeline.core.cache import hold_cache
 from support.shop import BROKEN, patch, shop_row, write_tasks
 from support.shop_agents import rows
 

@@ -14,7 +14,7 @@ from probe_resume.graders.grader import Grader
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, api_error
 from probe_resume.pipeline.batch.manifest import task_hashes
 from probe_resume.pipeline.batch.run_folder import RunFolder
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.tasks.load import load_tasks
 from support.shop import BROKEN, MEND, MENDED, patch, shop_row, write_shop, write_tasks
 from support.shop_agents import SUBMIT, bash, eventually, playing, repairing, rows, start, turn

@@ -4,7 +4,7 @@ import pytest
 
 from probe_resume.graders.grader import Graded
 from probe_resume.pipeline.batch.workshop import ReadyTask
-from probe_resume.pipeline.records import Grade
+from probe_resume.pipeline.core.records import Grade
 
 
 class Stopwatch:

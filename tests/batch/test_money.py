@@ -2,7 +2,7 @@ import pytest
 
 from probe_resume import InputError
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, api_error
-from probe_resume.pipeline.errors import CapReached
+from probe_resume.pipeline.core.errors import CapReached
 from support.shop_agents import critic, repairing, rows, turn
 
 PRICE = "1000,1000"

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from probe_resume.pipeline.cache import cached
+from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource, GitSource, SdistSource
-from probe_resume.pipeline.errors import Ungradable
-from probe_resume.pipeline.prepare import prepare
+from probe_resume.pipeline.sandbox.prepare import prepare
 from support.shop import BROKEN, MENDED, PYTEST, PYTHON, write_shop
 
 INICONFIG = "2d91e135bf72d31a410b17c16da610a82cb55f6b0477d1a902134b24a455b8b3"

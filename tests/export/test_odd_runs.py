@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.export.run import export_run
-from probe_resume.pipeline.records import Grade
 from support.made_up_results import row
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from probe_resume.pipeline.cache import remove
+from probe_resume.pipeline.core.cache import remove
 from support.shop_agents import rows
 
 ROOT = Path(__file__).parents[2]

@@ -9,8 +9,8 @@ import pytest
 
 import probe_resume
 from probe_resume.pipeline.batch.options import BatchOptions
-from probe_resume.pipeline.prepare import prepare
 from probe_resume.pipeline.sandbox.backends import open_backend
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from support.shop import write_tasks
 

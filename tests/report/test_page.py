@@ -3,7 +3,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from probe_resume.pipeline.records import Event, Grade, Requirement
+from probe_resume.pipeline.core.records import Event, Grade, Requirement
 from probe_resume.pipeline.report.html import write_html
 from support.made_up_results import row
 from support.needs import require

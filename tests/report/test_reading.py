@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from probe_resume.pipeline.batch.results import MAX_LINE_BYTES, read_results
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.runs.results import MAX_LINE_BYTES, read_results
 from support.made_up_results import row
 
 

@@ -3,7 +3,7 @@ from pytest import approx
 
 from probe_resume.pipeline.batch.job import Grading
 from probe_resume.pipeline.batch.manifest import Limits, RunManifest
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.report.comparison import compare_runs
 from probe_resume.pipeline.report.runs import report_on
 from probe_resume.pipeline.tasks.manifest import (

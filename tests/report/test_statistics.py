@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.report.bootstrap import estimate
 from support.made_up_results import figures, paper_rows, row
 

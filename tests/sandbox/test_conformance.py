@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import pytest
 
-from probe_resume.pipeline.errors import Ungradable
-from probe_resume.pipeline.prepare import prepare
+from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.interface import Entry, Wrecked
+from probe_resume.pipeline.sandbox.prepare import prepare
 from support.shop import BROKEN
 
 

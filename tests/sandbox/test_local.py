@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.prepare import prepare
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.interface import Wrecked
 from probe_resume.pipeline.sandbox.local.processes import ProcessTree
+from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 
 FILL = "python -c 'import os, tempfile, time\n{}\nfor f in files: f.write(bytes(60 << 20))\ntime.sleep(50)'"

@@ -11,7 +11,7 @@ import pytest
 import probe_resume
 from probe_resume.pipeline.agents.models.scripted import Call, ScriptedServer, api_error, in_order
 from probe_resume.pipeline.batch.manifest import read_run_manifest
-from probe_resume.pipeline.errors import CapReached, InputError
+from probe_resume.pipeline.core.errors import CapReached, InputError
 from probe_resume.pipeline.study.command import study_run
 from probe_resume.pipeline.study.plan import StudyOptions, plan_study
 from support.arms import ACCEPT, SUBMIT, bash, reject, text_of

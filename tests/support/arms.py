@@ -11,12 +11,12 @@ from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.scripted import Call, Request, Script, ScriptedServer, Step, in_order
 from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
+from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
-from probe_resume.pipeline.records import Event
+from probe_resume.pipeline.core.records import Event
 from probe_resume.pipeline.sandbox.interface import Snapshot
-from probe_resume.pipeline.search.episode import Episode
-from probe_resume.pipeline.search.settings import SearchSettings
-from probe_resume.pipeline.search.solve import check_settings, solve
+from probe_resume.pipeline.strategies.episode import Episode
+from probe_resume.pipeline.strategies.solve import check_settings, solve
 
 STATEMENT = "Write the right answer to answer.txt."
 SUBMIT = Call("submit", {"summary": "It is done."})
@@ -95,7 +95,7 @@ def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
         with ScriptedServer(lambda asked: (judging if "verdict" in asked.tools else acting)(asked)) as server:
             price = Price(input=1, output=1)
             model = ModelSettings(name="scripted", base_url=server.base_url, api=api, price=price)
-            settings = SearchSettings(actor_model=model, critic_model=model, **options)
+            settings = AgentSettings(actor_model=model, critic_model=model, **options)
             check_settings(settings)
             models = {"actor": connect(model), "critic": connect(model)}
             episode = stack.enter_context(solve(STATEMENT, start, settings, models, meter, transcript))

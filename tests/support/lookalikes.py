@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from probe_resume.pipeline.cache import cached
+from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.tools import uv
-from probe_resume.pipeline.plain import digest
 from support import lookalike_files as files
 from support import shop
 from support.needs import lacking

@@ -2,7 +2,7 @@
 
 import json
 
-from probe_resume.pipeline.records import Result
+from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.report.formats import report_json
 from probe_resume.pipeline.report.summary import summarize
 

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks import files
 from probe_resume.pipeline.tasks.load import load_tasks
 from support.task_rows import environment_row, write_rows

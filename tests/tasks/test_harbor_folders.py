@@ -1,6 +1,6 @@
 import pytest
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.load import load_tasks
 from support.task_rows import harbor_folder
 

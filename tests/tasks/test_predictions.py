@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.load import load_tasks
 from probe_resume.pipeline.tasks.predictions import load_predictions
 from support.task_rows import environment_row, write_rows

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.files import read_rows
 from probe_resume.pipeline.tasks.load import list_tasks, load_tasks
 from probe_resume.pipeline.tasks.write import write_task_set

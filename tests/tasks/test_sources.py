@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.load import load_tasks
 from support.task_rows import environment_row, write_rows
 
@@ -23,7 +23,7 @@ configs:
 """
 LOAD_EACH = """
 import sys
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.load import load_tasks
 for source in sys.argv[1:]:
     try:

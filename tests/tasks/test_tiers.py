@@ -7,7 +7,7 @@ import pytest
 
 from probe_resume.pipeline.cli.tasks import tasks
 from probe_resume.pipeline.cli.tiers import tiers
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.load import load_tasks
 from probe_resume.pipeline.tasks.manifest import read_manifest, refuse_circular
 from support.task_rows import environment_row, write_files, write_rows

@@ -3,16 +3,16 @@
 from shlex import quote
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.assignment import Assignment
 from probe_resume.pipeline.agents.command_line import program
 from probe_resume.pipeline.agents.command_line.gateway import Gateway
 from probe_resume.pipeline.agents.command_line.link import Exit, exchange
+from probe_resume.pipeline.agents.command_line.recorder import Recorder
 from probe_resume.pipeline.agents.command_line.spec import AgentSpec
-from probe_resume.pipeline.agents.command_line.witness import Witness
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.address import api_of
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Rejected
-from probe_resume.pipeline.agents.text import storable
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.sandbox.interface import Shell, Wrecked
 
 _NOTES = f"{program.HOME}/notes"
@@ -24,38 +24,38 @@ _SECONDS_TO_UNPACK = 600
 class CommandLineActor:
     """Its sandbox is a fork of `program.with_program`'s snapshot."""
 
-    def __init__(self, spec: AgentSpec, assignment: Assignment) -> None:
+    def __init__(self, spec: AgentSpec, context: TrialContext) -> None:
         self._spec = spec
-        self._assignment = assignment
+        self._context = context
 
     def work(self, shell: Shell, feedback: str | None) -> str:
-        assignment = self._assignment
-        with assignment.meter.paused():
+        context = self._context
+        with context.meter.paused():
             port = self._start(shell, feedback)
-        witness = Witness(assignment.transcript)
-        gateway = Gateway(assignment, witness)
+        recorder = Recorder(context.transcript)
+        gateway = Gateway(context, recorder)
         response = None
         try:
             while not isinstance(event := exchange(shell, port, response), Exit):
-                assignment.check_clock()
+                context.check_clock()
                 response = gateway.answer(event) if event else None
         finally:
-            witness.flush()
-        assignment.transcript.add(
+            recorder.flush()
+        context.transcript.add(
             "actor", "note", f"The agent exited with status {event.status}.\n{event.output}"
         )
-        assignment.check_clock()
-        _check_is_claim(event, gateway.last_failure, got_reply=witness.last_words is not None)
+        context.check_clock()
+        _check_is_claim(event, gateway.last_failure, got_reply=recorder.last_words is not None)
         # The claimed state is the task's and the agent's work, without thousands of files of ours.
-        with assignment.meter.paused():
+        with context.meter.paused():
             shell.run(f"rm -rf {program.PROGRAM} {_ROUND}", _SECONDS_TO_UNPACK)
-        return (witness.last_words or event.output).strip()
+        return (recorder.last_words or event.output).strip()
 
     def _start(self, shell: Shell, feedback: str | None) -> int:
         """Unpack the program and start the relay, which starts the agent. Returns the relay's port."""
         command = self._spec.start if feedback is None else self._spec.resume
         files = {
-            "task": self._assignment.statement,
+            "task": self._context.statement,
             "feedback": feedback or "",
             "command": self._script(command),
         }
@@ -77,7 +77,7 @@ class CommandLineActor:
 
     def _script(self, command: str) -> str:
         """Variables that are not exported: text stays text, and the task's commands inherit none of it."""
-        settings = self._assignment.settings
+        settings = self._context.settings
         variables = {
             "task_file": f"{_ROUND}/task",
             "feedback_file": f"{_ROUND}/feedback",

@@ -11,7 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from probe_resume.pipeline.agents.command_line.spec import files_in, load_spec
 from probe_resume.pipeline.agents.models.address import address_of
 from probe_resume.pipeline.agents.models.settings import ModelSettings
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 
 MAX_FILES_BYTES = 2 * 2**30
 _LARGEST_SEARCHED = 2**20  # keys lie in settings and scripts

@@ -3,15 +3,15 @@
 import re
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.assignment import Assignment
 from probe_resume.pipeline.agents.command_line.link import Request, Response
+from probe_resume.pipeline.agents.command_line.recorder import Recorder
 from probe_resume.pipeline.agents.command_line.screening import CONVERSATION, Forbidden, screen
-from probe_resume.pipeline.agents.command_line.witness import Witness
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models import wire
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Rejected
 from probe_resume.pipeline.agents.models.settings import ApiName
-from probe_resume.pipeline.agents.text import clip
 from probe_resume.pipeline.agents.tool_loop import MAX_CALLS
+from probe_resume.pipeline.core.text import clip
 
 _ROUTES: dict[str, ApiName] = {"/v1/chat/completions": "chat", "/v1/responses": "responses"}
 _USAGE_CHUNK = re.compile(r'^data:.*"choices": ?\[\].*\n\r?\n', re.MULTILINE)
@@ -20,10 +20,10 @@ _USAGE_CHUNK = re.compile(r'^data:.*"choices": ?\[\].*\n\r?\n', re.MULTILINE)
 class Gateway:
     """For one round. Nothing of a request is passed on but its screened body: no path and no header."""
 
-    def __init__(self, assignment: Assignment, witness: Witness) -> None:
+    def __init__(self, context: TrialContext, recorder: Recorder) -> None:
         self.last_failure: Exception | None = None  # of the latest request for a reply
-        self._assignment = assignment
-        self._witness = witness
+        self._context = context
+        self._recorder = recorder
         self._requests = 0
         self._notes: set[str] = set()
 
@@ -34,7 +34,7 @@ class Gateway:
             raise GaveUp("call_cap")
         route = request.path.partition("?")[0]
         if (request.method, route) == ("GET", "/v1/models"):
-            model = {"id": self._assignment.settings.actor_model.name, "object": "model"}
+            model = {"id": self._context.settings.actor_model.name, "object": "model"}
             return Response(200, wire.dump({"object": "list", "data": [model]}))
         if request.method != "POST" or route not in _ROUTES:
             return self._error(404, "unknown_route", f"The gateway has no {request.method} {route}.")
@@ -60,8 +60,8 @@ class Gateway:
             raise Forbidden(f"its body is not the JSON that this API takes ({error!r})") from None
         if screened.dropped:
             self._note(f"The gateway left out of a request: {', '.join(sorted(screened.dropped))}.")
-        answer = self._assignment.models["actor"].forward(api, screened.body, self._assignment.meter, "actor")
-        self._witness.saw(screened.body[CONVERSATION[api]], answer.reply)
+        answer = self._context.models["actor"].forward(api, screened.body, self._context.meter, "actor")
+        self._recorder.saw(screened.body[CONVERSATION[api]], answer.reply)
         if answer.reply.refused:
             raise GaveUp("refused")
         if not answer.streamed:
@@ -78,4 +78,4 @@ class Gateway:
     def _note(self, text: str) -> None:
         if (text := clip(text, 1000)) not in self._notes:
             self._notes.add(text)
-            self._assignment.transcript.add("actor", "note", text)
+            self._context.transcript.add("actor", "note", text)

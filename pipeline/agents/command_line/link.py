@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from probe_resume.pipeline.agents.command_line.relay import GREETING, MAX_REQUEST_BYTES
-from probe_resume.pipeline.plain import Plain
+from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.sandbox.interface import Shell, Wrecked
 
 _SECONDS_TO_ANSWER = 120

@@ -13,12 +13,12 @@ from functools import lru_cache
 from pathlib import Path
 
 from probe_resume.pipeline.agents.command_line.spec import AgentSpec
-from probe_resume.pipeline.cache import cached, remove
+from probe_resume.pipeline.core.cache import cached, remove
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.interpreters import Interpreter, find_interpreter
 from probe_resume.pipeline.environments.requirements import point_scripts_at_venv
 from probe_resume.pipeline.environments.tools import uv
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.plain import digest
 from probe_resume.pipeline.sandbox.interface import Entry, Snapshot
 from probe_resume.pipeline.sandbox.layers.host_tools import copy_libraries
 

@@ -8,9 +8,9 @@ from typing import Annotated
 
 from pydantic import StringConstraints, ValidationError
 
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.paths import user_path
-from probe_resume.pipeline.plain import Plain, digest
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.paths import user_path
+from probe_resume.pipeline.core.plain import Plain, digest
 
 PRESETS = Path(__file__).with_name("presets")
 MAX_SPEC_BYTES = 2**20

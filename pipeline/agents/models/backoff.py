@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from probe_resume.pipeline.errors import BatchStopped
+from probe_resume.pipeline.core.errors import BatchStopped
 
 POLL_SECONDS = 0.1
 FIRST_DELAY = 0.25

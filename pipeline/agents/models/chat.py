@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from probe_resume.pipeline.agents.models import wire
 from probe_resume.pipeline.agents.models.interface import Message, Reply, Tool
 from probe_resume.pipeline.agents.models.wire import Json
-from probe_resume.pipeline.records import Usage
+from probe_resume.pipeline.core.records import Usage
 
 # Reasoning and signatures that providers add to a message or a call, and want to see again.
 ECHOED = ("reasoning_content", "reasoning", "reasoning_details", "extra_content")

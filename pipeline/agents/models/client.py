@@ -13,7 +13,7 @@ from probe_resume.pipeline.agents.models.interface import Answer, Message, Model
 from probe_resume.pipeline.agents.models.prices import Tokens, cost_of
 from probe_resume.pipeline.agents.models.responses import RESPONSES
 from probe_resume.pipeline.agents.models.settings import ApiName, ModelSettings
-from probe_resume.pipeline.records import Agent
+from probe_resume.pipeline.core.records import Agent
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.agents.models.endpoint import Endpoint

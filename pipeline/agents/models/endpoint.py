@@ -22,8 +22,8 @@ from probe_resume.pipeline.agents.models.interface import (
 from probe_resume.pipeline.agents.models.prices import tokens_in, usage_of
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.agents.models.transport import Received, Transport
-from probe_resume.pipeline.errors import CapReached, HarnessFault
-from probe_resume.pipeline.records import Agent, Usage
+from probe_resume.pipeline.core.errors import CapReached, HarnessFault
+from probe_resume.pipeline.core.records import Agent, Usage
 
 RATE_LIMIT_PATIENCE = 10  # times the patience with other faults: a rate limit is sure to pass
 MOST_ATTEMPTS: dict[Kind, int] = {"stall": 3, "garbled": 6}  # these may each be billed

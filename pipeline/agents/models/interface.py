@@ -7,9 +7,9 @@ from pydantic import JsonValue
 
 from probe_resume.pipeline.agents.meter import Meter, OutOfTime
 from probe_resume.pipeline.agents.models.settings import ApiName
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.plain import Plain
-from probe_resume.pipeline.records import Agent, Usage
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.plain import Plain
+from probe_resume.pipeline.core.records import Agent, Usage
 
 
 class ContextOverflow(Exception):

@@ -13,8 +13,8 @@ from probe_resume.pipeline.agents.meter import Meter, OutOfTime
 from probe_resume.pipeline.agents.models.interface import Answer, Message, Model, Reply, Tool, TooLate
 from probe_resume.pipeline.agents.models.settings import ApiName
 from probe_resume.pipeline.agents.models.wire import Json
-from probe_resume.pipeline.plain import Plain
-from probe_resume.pipeline.records import Agent
+from probe_resume.pipeline.core.plain import Plain
+from probe_resume.pipeline.core.records import Agent
 
 # What differs between two runs of the same commands, and tells a model nothing.
 _INCIDENTAL = re.compile(

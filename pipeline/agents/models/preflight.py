@@ -8,7 +8,7 @@ from urllib.request import getproxies, proxy_bypass
 from probe_resume.pipeline.agents.models.address import Address, address_of
 from probe_resume.pipeline.agents.models.prices import Tokens, cost_of
 from probe_resume.pipeline.agents.models.settings import ModelSettings
-from probe_resume.pipeline.errors import InputError
+from probe_resume.pipeline.core.errors import InputError
 
 CONNECT_SECONDS = 10
 OURS = ("model", "messages", "input", "tools")

@@ -6,8 +6,8 @@ from pydantic import NonNegativeInt
 
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.agents.models.wire import MALFORMED, Json
-from probe_resume.pipeline.plain import Plain
-from probe_resume.pipeline.records import Usage
+from probe_resume.pipeline.core.plain import Plain
+from probe_resume.pipeline.core.records import Usage
 
 
 class Tokens(Plain):

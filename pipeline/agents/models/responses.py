@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from probe_resume.pipeline.agents.models import wire
 from probe_resume.pipeline.agents.models.interface import Message, Reply, Tool
 from probe_resume.pipeline.agents.models.wire import Json
-from probe_resume.pipeline.records import Usage
+from probe_resume.pipeline.core.records import Usage
 
 
 def _request(messages: Sequence[Message], tools: Sequence[Tool]) -> Json:

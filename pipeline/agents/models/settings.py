@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, PositiveFloat
 
-from probe_resume.pipeline.plain import Plain
+from probe_resume.pipeline.core.plain import Plain
 
 ApiName = Literal["chat", "responses"]
 Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from probe_resume.pipeline.agents.text import storable
-from probe_resume.pipeline.plain import digest
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.text import storable
 
 
 def render(template: str, **values: object) -> str:

@@ -3,10 +3,10 @@
 import secrets
 from pathlib import Path
 
-from probe_resume.pipeline.cache import cached
+from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, Environment, ImageEnvironment
-from probe_resume.pipeline.errors import InputError
-from probe_resume.pipeline.plain import digest
 from probe_resume.pipeline.sandbox.docker.container import Host
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
 from probe_resume.pipeline.sandbox.docker.engine import Engine

@@ -12,7 +12,7 @@ from typing import IO, Any, cast
 from docker.errors import APIError, create_api_error_from_http_exception
 from requests import HTTPError, Response
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.attachment import Attachment
 from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults, explain
 from probe_resume.pipeline.sandbox.docker.image import Image

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.container import Host
 from probe_resume.pipeline.sandbox.docker.engine import engine_faults
 from probe_resume.pipeline.sandbox.interface import Wrecked

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from docker.errors import APIError
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.engine import Engine, explain
 from probe_resume.pipeline.sandbox.docker.image_cache import ImageCache
 from probe_resume.pipeline.sandbox.docker.lease import RUN_LABEL

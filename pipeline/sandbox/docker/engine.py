@@ -10,7 +10,7 @@ from docker.errors import APIError, DockerException, NotFound
 from docker.transport.unixconn import UnixHTTPAdapter, UnixHTTPConnectionPool
 from urllib3.exceptions import HTTPError
 
-from probe_resume.pipeline.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
 
 _SECONDS_TO_GREET = 30
 _SECONDS_TO_ANSWER = 1800  # an engine is silent while it commits gigabytes

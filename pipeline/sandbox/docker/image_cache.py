@@ -9,8 +9,8 @@ from pathlib import Path
 from docker.errors import APIError
 from filelock import FileLock
 
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.plain import Plain, digest
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults
 from probe_resume.pipeline.sandbox.docker.image import Image
 from probe_resume.pipeline.sandbox.docker.pulling import pull

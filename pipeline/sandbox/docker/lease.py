@@ -13,8 +13,8 @@ from pathlib import Path
 from docker.errors import APIError
 from filelock import FileLock
 
-from probe_resume.pipeline.cache import remove
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.cache import remove
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults
 from probe_resume.pipeline.sandbox.layers.store import is_in_use
 

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import closing
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.image import Image
 from probe_resume.pipeline.sandbox.docker.writing import WHITEOUT_PREFIX

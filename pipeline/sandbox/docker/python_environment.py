@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
 
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.environments.requirements import VENV, point_scripts_at_venv
 from probe_resume.pipeline.environments.tools import uv
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.plain import Plain
 from probe_resume.pipeline.sandbox.docker.container import Container
 from probe_resume.pipeline.sandbox.interface import Shell
 

@@ -12,7 +12,7 @@ from typing import Literal
 
 from docker.errors import APIError
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.container import Container
 from probe_resume.pipeline.sandbox.docker.engine import engine_faults
 from probe_resume.pipeline.sandbox.interface import MAX_READ_BYTES, Entry, TooLarge

@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from probe_resume.pipeline.cache import cached
+from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.environments.requirements import requirements_of, variables_of
 from probe_resume.pipeline.environments.sources import folder_contents, source_key, write_source
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment, ImageEnvironment
-from probe_resume.pipeline.errors import Ungradable
-from probe_resume.pipeline.plain import Plain, digest
 from probe_resume.pipeline.sandbox.docker import python_environment
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch

@@ -8,8 +8,8 @@ from functools import cache
 
 from docker.errors import APIError
 
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.plain import digest
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
 from probe_resume.pipeline.sandbox.docker.image import Image

@@ -10,8 +10,8 @@ from typing import IO
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.plain import digest
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.sandbox.images import skopeo
 from probe_resume.pipeline.sandbox.images.source import Delivery, ImageConfig, Source
 from probe_resume.pipeline.sandbox.images.unpacking import decompressed, require_room

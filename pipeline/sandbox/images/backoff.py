@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 
 _PAUSES = (5, 20, 60, 180, 600)

@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import ValidationError
 
-from probe_resume.pipeline.errors import HarnessFault, InputError, Ungradable
-from probe_resume.pipeline.plain import Plain, digest
+from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.sandbox.images.source import Delivery, ImageConfig, Source
 from probe_resume.pipeline.sandbox.images.unpacking import BadLayer, unpack_layer
 from probe_resume.pipeline.sandbox.layers.store import LayerStore

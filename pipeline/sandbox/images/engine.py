@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Self
 
-from probe_resume.pipeline.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults
 from probe_resume.pipeline.sandbox.images.archives import read_saved
 from probe_resume.pipeline.sandbox.images.source import Delivery, Source

@@ -5,10 +5,10 @@ import posixpath
 import stat
 from pathlib import Path
 
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.sources import folder_contents
 from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, ImageEnvironment
-from probe_resume.pipeline.errors import Ungradable
-from probe_resume.pipeline.plain import digest
 from probe_resume.pipeline.sandbox.images.archives import Archive
 from probe_resume.pipeline.sandbox.images.catalogue import Catalogue
 from probe_resume.pipeline.sandbox.images.skopeo import Registry

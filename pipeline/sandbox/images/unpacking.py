@@ -11,7 +11,7 @@ import zlib
 from pathlib import Path
 from typing import IO
 
-from probe_resume.pipeline.cache import remove
+from probe_resume.pipeline.core.cache import remove
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.layers.stack import OPAQUE
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from glob import glob
 from pathlib import Path
 
-from probe_resume.pipeline.plain import digest
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH
 
 

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.interpreters import find_interpreter
 from probe_resume.pipeline.environments.requirements import (
     VENV,
@@ -13,7 +14,6 @@ from probe_resume.pipeline.environments.requirements import (
 )
 from probe_resume.pipeline.environments.sources import source_key, write_source
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment
-from probe_resume.pipeline.plain import digest
 from probe_resume.pipeline.sandbox.images.root import unpack_image
 from probe_resume.pipeline.sandbox.layers.host_tools import COMPILERS, SHELL_TOOLS
 from probe_resume.pipeline.sandbox.layers.python_copy import copy_python

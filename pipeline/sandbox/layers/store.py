@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from probe_resume.pipeline.cache import cached, remove
+from probe_resume.pipeline.core.cache import cached, remove
 
 _MAX_WAITING_DELETIONS = 32
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 
-from probe_resume.pipeline.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.sandbox.interface import Wrecked
 from probe_resume.pipeline.sandbox.layers.recipes import bare_root
 from probe_resume.pipeline.sandbox.layers.store import LayerStore, is_in_use

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from probe_resume.pipeline.cache import cached
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interface import Wrecked
 from probe_resume.pipeline.sandbox.layers.snapshot import LayeredSnapshot
 from probe_resume.pipeline.sandbox.live.cgroups import cgroup_name, remove_cgroups

@@ -9,7 +9,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.local.bubblewrap import HOST_VARIABLES
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH
 

@@ -5,8 +5,8 @@ import signal
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from probe_resume.pipeline.errors import HarnessFault
-from probe_resume.pipeline.plain import digest
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.sandbox.interface import Files, Sandbox, Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.layers.recipes import Root
 from probe_resume.pipeline.sandbox.live.container import Container

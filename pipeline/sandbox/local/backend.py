@@ -6,10 +6,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.interpreters import find_interpreter
 from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment
-from probe_resume.pipeline.errors import HarnessFault, InputError
-from probe_resume.pipeline.plain import digest
 from probe_resume.pipeline.sandbox.images.root import image_obstacle
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot
 from probe_resume.pipeline.sandbox.layers.recipes import Root, bare_root, root_of

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox, Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.layers.copying import LayerCopier
 from probe_resume.pipeline.sandbox.layers.editing import write_layer

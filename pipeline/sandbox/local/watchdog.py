@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from probe_resume.pipeline.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interface import Wrecked
 from probe_resume.pipeline.sandbox.local import processes
 from probe_resume.pipeline.sandbox.settings import SandboxSettings

@@ -4,7 +4,7 @@ from functools import cache
 from importlib.resources import files
 from shlex import quote
 
-from probe_resume.pipeline.plain import Plain
+from probe_resume.pipeline.core.plain import Plain
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Nobody is at the keyboard, so nothing may page or open an editor.

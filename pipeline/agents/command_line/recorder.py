@@ -1,0 +1,82 @@
+"""An agent's trajectory, as its traffic with the model shows it. The critic reads what is recorded here."""
+
+from contextlib import suppress
+from itertools import takewhile
+
+from probe_resume.pipeline.agents.models import wire
+from probe_resume.pipeline.agents.models.interface import Reply, ToolCall
+from probe_resume.pipeline.agents.models.wire import Json
+from probe_resume.pipeline.agents.transcript import Transcript
+from probe_resume.pipeline.core.text import clip
+from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES
+
+_LONGEST_PROMPT = 200_000
+
+
+class Recorder:
+    """For one round."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        self.last_words: str | None = None  # None until the model has replied
+        self._transcript = transcript
+        self._unanswered: dict[str, ToolCall] = {}
+
+    def saw(self, items: list[Json], reply: Reply) -> None:
+        """Record what is new in a request's conversation, and then the reply to it."""
+        new = list(takewhile(lambda item: not _is_from_model(item), reversed(items)))[::-1]
+        for item in new:
+            text = _text(item.get("content") or item.get("output"))
+            if call := self._unanswered.pop(str(item.get("tool_call_id") or item.get("call_id")), None):
+                self._ran(call, text)
+            elif self.last_words is None or len(new) == len(items):
+                if text and item.get("role") not in (None, "tool"):
+                    self._transcript.add("actor", "prompt", clip(text, _LONGEST_PROMPT))
+            elif text:  # an agent without tools tells its model in a user's message what happened
+                self._ran(ToolCall(id="", name="observation", arguments="{}"), text)
+        self._transcript.add("actor", "reply", reply.message.text, usage=reply.usage)
+        self.last_words = reply.message.text
+        # Earlier calls stay open, since sub-agents take turns on one gateway.
+        for call in (*reply.message.calls, *_free_form_calls(reply)):
+            if same_id := self._unanswered.pop(call.id, None):
+                self._ran(same_id, "")
+            self._unanswered[call.id] = call
+
+    def flush(self) -> None:
+        """Record the calls whose output the model was never shown."""
+        for call in self._unanswered.values():
+            self._ran(call, "")
+        self._unanswered = {}
+
+    def _ran(self, call: ToolCall, output: str) -> None:
+        command = call.arguments
+        with suppress(*wire.MALFORMED):
+            if call.name == "bash" and isinstance(given := wire.parse(command)["command"], str):
+                command = given
+        self._transcript.add(
+            "actor", "command", clip(output, 2 * MAX_OUTPUT_BYTES), tool=call.name, command=command
+        )
+
+
+def _is_from_model(item: Json) -> bool:
+    return item.get("role") == "assistant" or str(item.get("type")).endswith(("_call", "reasoning"))
+
+
+def _free_form_calls(reply: Reply) -> list[ToolCall]:
+    """The Responses API's calls other than functions, such as a patch."""
+    return [
+        ToolCall(
+            id=str(item["call_id"]),
+            name=str(item.get("name") or item.get("type")),
+            arguments=wire.dump(
+                {name: item[name] for name in ("input", "arguments", "action", "operation") if name in item}
+            ),
+        )
+        for item in reply.message.native
+        if "call_id" in item and item.get("type") != "function_call"
+    ]
+
+
+def _text(content: object) -> str:
+    with suppress(*wire.MALFORMED):
+        return wire.text_of(content)
+    return str(content)

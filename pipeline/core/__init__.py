@@ -1,0 +1,1 @@
+"""What every stage needs: errors, records, files, locks, the cache and text."""

@@ -1,0 +1,271 @@
+"""The host's half alone, but for the first test: whatever arrives from the sandbox is only a Request."""
+
+import json
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.command_line import gateway as gateway_module
+from probe_resume.pipeline.agents.command_line.gateway import Gateway
+from probe_resume.pipeline.agents.command_line.link import Request
+from probe_resume.pipeline.agents.command_line.recorder import Recorder
+from probe_resume.pipeline.agents.context import TrialContext
+from probe_resume.pipeline.agents.meter import Meter, OutOfMoney
+from probe_resume.pipeline.agents.models.client import connect
+from probe_resume.pipeline.agents.models.journal import Journaled
+from probe_resume.pipeline.agents.models.scripted import Raw, Refuse, Say, ScriptedServer, api_error, in_order
+from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
+from probe_resume.pipeline.agents.settings import AgentSettings
+from probe_resume.pipeline.agents.transcript import Transcript
+from probe_resume.pipeline.core.errors import BatchStopped
+from support.arms import output_in
+
+KEY = "sk-canary-5e1f0c77a2"
+CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
+HELLO = [{"role": "user", "content": "Hello."}]
+BASH = {"type": "function", "name": "bash", "parameters": {"properties": {"url": {"type": "string"}}}}
+ELSEWHERE = "http://elsewhere.invalid/"
+
+
+def test_the_key_is_added_outside_and_is_nowhere_inside(python_agent, play, monkeypatch, tmp_path):
+    agent = python_agent("""
+body = {"messages": [{"role": "user", "content": "Hello."}]}
+seen = [call("/chat/completions", body, Authorization="Bearer mine", Smuggled="yes") for _ in range(3)]
+seen.append(subprocess.getoutput("cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline"))
+open("answer.txt", "w").write(str(seen))
+""")
+    real = connect
+
+    def connect_with_key(settings):
+        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        return real(settings)
+
+    monkeypatch.setattr("support.arms.connect", connect_with_key)
+    played = play(agent, [Say(f"Echo {KEY}"), api_error(400, None, f"Bad {KEY}"), Say("Fine.")])
+    headers = played.actor[0].headers
+    assert headers["authorization"] == f"Bearer {KEY}" and "smuggled" not in headers
+    state = played.episode.claims[0].state
+    files = b"".join(entry.data for _, entry in state.read(state.changes()))
+    assert b"Echo [key]" in files and b"Bad [key]" in files and b"OPENAI_API_KEY=added-by" in files
+    assert KEY.encode() not in files + (tmp_path / "transcript.jsonl").read_bytes()
+    assert KEY not in output_in(state, "env; cat /dev/shm/.shell-state")
+
+
+@pytest.fixture
+def open_gateway(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with ExitStack() as stack:
+
+        def start(script=lambda _: Say("Fine."), meter=None, **given):
+            server = stack.enter_context(ScriptedServer(script))
+            model = ModelSettings(
+                name="ours", base_url=server.base_url, price=Price(input=1, output=1), **given
+            )
+            meter = meter or Meter(600)
+            transcript = Transcript(tmp_path / "transcript.jsonl", meter)
+            models = {"actor": Journaled(connect(model), tmp_path / "journal.jsonl")}
+            settings = AgentSettings(actor_model=model, critic_model=model)
+            gateway = Gateway(
+                TrialContext("", "/", settings, models, meter, transcript), Recorder(transcript)
+            )
+
+            def send(path, body, method="POST"):
+                content = body if isinstance(body, bytes) else json.dumps(body).encode()
+                return gateway.answer(Request(method=method, path=path, body=content))
+
+            return SimpleNamespace(send=send, requests=server.requests, meter=meter, events=transcript.events)
+
+        yield start
+
+
+def test_other_routes_go_nowhere(open_gateway):
+    gateway = open_gateway()
+    body = {"messages": HELLO, "input": HELLO}
+    for path in (
+        "/v1/files",
+        "/v1/responses/x",
+        "/v1/x/../responses",
+        f"{ELSEWHERE}v1/responses",
+        "//x/v1/responses",
+    ):
+        assert gateway.send(path, body).status == 404
+    assert gateway.send(RESPONSES, body, "GET").status == 404
+    assert json.loads(gateway.send("/v1/models", b"", "GET").body)["data"][0]["id"] == "ours"
+    assert not gateway.requests
+    gateway.send(f"{CHAT}?api_base={ELSEWHERE}", body)
+    assert [request.path for request in gateway.requests] == [CHAT]
+
+
+def test_only_the_runs_model_is_called_and_with_the_runs_options(open_gateway):
+    gateway = open_gateway(options={"temperature": 0, "stream": True})
+    extras = {
+        "model": "theirs:online",
+        "models": ["theirs"],
+        "api_base": ELSEWHERE,
+        "web_search_options": {},
+        "plugins": [{"id": "web"}],
+        "service_tier": "priority",
+        "n": 9,
+        "store": True,
+        "background": True,
+    }
+    gateway.send(CHAT, {"messages": HELLO, "temperature": 1, "max_tokens": 5, **extras})
+    gateway.send(RESPONSES, {"input": "Hello.", **extras})
+    chat, responses = (request.body for request in gateway.requests)
+    assert chat == {"model": "ours", "messages": HELLO, "temperature": 0, "max_tokens": 5}
+    assert (
+        responses.keys() == {"model", "input", "temperature", "store", "include"} and not responses["store"]
+    )
+    assert "web_search_options" in gateway.events[0].text
+
+
+@pytest.mark.parametrize(
+    "kind", ["web_search", "mcp", "code_interpreter", "file_search", "shell", "tool_search", "new", None]
+)
+def test_tools_that_the_provider_would_run_are_left_out(open_gateway, kind):
+    gateway = open_gateway()
+    hosted = {"type": kind, "server_url": ELSEWHERE}
+    tools = [
+        hosted,
+        BASH | {"google_search": ELSEWHERE},
+        {"type": "namespace", "name": "n", "tools": [hosted, BASH]},
+    ]
+    items = [{"type": "additional_tools", "role": "developer", "tools": tools}, *HELLO]
+    assert gateway.send(RESPONSES, {"input": items, "tools": tools, "tool_choice": hosted}).status == 200
+    [request] = gateway.requests
+    assert request.tools == ["bash", "n"] and ELSEWHERE not in json.dumps(request.body)
+
+
+def test_a_request_whose_only_tool_is_left_out_is_still_sound(open_gateway):
+    gateway = open_gateway()
+    gateway.send(CHAT, {"messages": HELLO, "tools": [{"type": "web_search"}], "tool_choice": "required"})
+    assert gateway.requests[0].body.keys() == {"model", "messages"}
+
+
+def test_a_free_form_call_keeps_its_output_though_a_sub_agent_asks_in_between(open_gateway):
+    call = {"type": "custom_tool_call", "call_id": "a", "name": "apply_patch", "input": "*** Begin Patch"}
+    gateway = open_gateway(in_order(Raw(200, {"output": [call]}), Say("Aside."), Say("Done.")))
+    output = {"type": "custom_tool_call_output", "call_id": "a", "output": "Patched."}
+    for items in (HELLO, "Something else.", [*HELLO, call, output]):
+        gateway.send(RESPONSES, {"input": items})
+    [ran] = [event for event in gateway.events if event.kind == "command"]
+    assert (ran.tool, ran.command, ran.text) == ("apply_patch", '{"input":"*** Begin Patch"}', "Patched.")
+
+
+def showing(part):
+    return [{"role": "user", "content": [part]}]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": showing({"type": "image_url", "image_url": {"url": ELSEWHERE}})},
+        {"messages": showing({"type": "image_url", "image_url": ELSEWHERE})},
+        {"messages": showing({"video_url": {"url": ELSEWHERE}})},
+        {"messages": showing({"type": "file", "file": {"file_data": ELSEWHERE}})},
+        {"messages": [{"role": "user", "content": "x", "images": [ELSEWHERE]}]},
+        {"input": showing({"type": "input_image", "image_url": ELSEWHERE})},
+        {"input": showing({"type": "input_image", "file_id": "file-1"})},
+        {"input": showing({"type": "input_file", "file_url": ELSEWHERE})},
+        {
+            "input": [
+                {"type": "function_call_output", "output": [{"type": "input_image", "image_url": ELSEWHERE}]}
+            ]
+        },
+        {"input": [{"type": "item_reference", "id": "msg_1"}]},
+        {"input": [{"id": "msg_1"}]},
+        {"input": [{"type": "mcp_approval_response", "approve": True}]},
+        {"input": HELLO, "previous_response_id": "resp_1"},
+        {"input": HELLO, "conversation": "conv_1"},
+        {"input": HELLO, "prompt": {"id": "pmpt_1"}},
+        {"input": HELLO, "instructions": showing({"type": "input_file", "file_url": ELSEWHERE})},
+        *({"messages": wrong} for wrong in (None, [], "text", [7], [{"role": "user", "content": [7]}])),
+        {"messages": HELLO, "tools": {"type": "web_search"}},
+        {"messages": HELLO, "stream_options": 7},
+        *(
+            b"",
+            b"\xff",
+            b"[]",
+            b"[" * 100_000,
+            b'{"messages":[{"role":"user"}],"seed":%s}' % (b"[" * 900 + b"]" * 900),
+        ),
+    ],
+    ids=lambda body: str(body)[:70],
+)
+def test_what_the_provider_would_fetch_or_cannot_be_read_is_refused(open_gateway, body):
+    gateway = open_gateway()
+    response = gateway.send(RESPONSES if isinstance(body, dict) and "input" in body else CHAT, body)
+    assert (response.status, json.loads(response.body)["error"]["code"]) == (400, "refused_by_gateway")
+    assert not gateway.requests
+
+
+def test_an_inline_image_and_an_address_in_text_pass(open_gateway):
+    parts = [
+        {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}},
+        {"type": "text", "text": ELSEWHERE},
+    ]
+    assert open_gateway().send(CHAT, {"messages": [{"role": "user", "content": parts}]}).status == 200
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_stream_is_metered_whether_or_not_the_agent_wants_counts(open_gateway, asked):
+    gateway = open_gateway()
+    response = gateway.send(
+        CHAT, {"messages": HELLO, "stream": True, "stream_options": {"include_usage": asked}}
+    )
+    assert gateway.meter.usage["actor"].cost_usd > 0
+    assert response.kind == "text/event-stream" and response.body.endswith("}\n\ndata: [DONE]\n\n")
+    assert ("prompt_tokens" in response.body) == asked
+
+
+def test_nothing_is_sent_past_the_cap(open_gateway):
+    gateway = open_gateway(meter=Meter(600, max_cost=1e-9))
+    gateway.send(CHAT, {"messages": HELLO})
+    with pytest.raises(OutOfMoney):
+        gateway.send(RESPONSES, {"input": HELLO})
+    assert len(gateway.requests) == 1
+
+
+def test_a_refusal_or_endless_requests_end_the_trial(open_gateway, monkeypatch):
+    monkeypatch.setattr(gateway_module, "MAX_CALLS", 1)
+    gateway = open_gateway(lambda _: Refuse())
+    for reason in ("refused", "call_cap"):
+        with pytest.raises(GaveUp, match=reason):
+            gateway.send(CHAT, {"messages": HELLO})
+
+
+def test_a_trial_that_is_run_again_does_not_pay_again(open_gateway):
+    def body(seconds, session):
+        item = {"role": "user", "content": f"1 passed in {seconds}s", "id": session}
+        return {"input": [item], "stream": True, "prompt_cache_key": session}
+
+    first = open_gateway()
+    paid = first.send(RESPONSES, body(0.1, "a"))
+    again = open_gateway()
+    assert again.send(RESPONSES, body(0.2, "b")) == paid
+    assert again.meter.usage == first.meter.usage and not again.requests
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        api_error(400, "unsupported_value"),
+        api_error(400, None, "Bad seed: insufficient_quota"),
+        Raw(404),
+        Raw(403),
+    ],
+)
+def test_an_error_stops_the_batch_only_if_a_sound_request_gets_it_too(open_gateway, error):
+    provoked = open_gateway(lambda request: error if "seed" in request.body else Say("OK"))
+    assert provoked.send(CHAT, {"messages": HELLO, "seed": "x"}).status == 400
+    with pytest.raises(BatchStopped):
+        open_gateway(lambda _: error).send(CHAT, {"messages": HELLO})
+
+
+def test_a_spent_quota_stops_the_batch_at_once(open_gateway):
+    gateway = open_gateway(lambda _: api_error(429, "insufficient_quota"))
+    with pytest.raises(BatchStopped, match="quota"):
+        gateway.send(CHAT, {"messages": HELLO})
+    assert len(gateway.requests) == 1

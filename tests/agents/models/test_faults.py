@@ -1,0 +1,217 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
+
+import pytest
+
+from probe_resume.pipeline.agents.meter import Meter, OutOfTime
+from probe_resume.pipeline.agents.models.faults import retry_after
+from probe_resume.pipeline.agents.models.interface import ContextOverflow
+from probe_resume.pipeline.agents.models.scripted import Delay, HangUp, Raw, Say, Trickle, api_error
+from probe_resume.pipeline.core.errors import BatchStopped, CapReached, HarnessFault
+
+
+class Account:
+    stop = None
+
+    def __init__(self):
+        self.charged = []
+        self.charge = self.charged.append
+
+    def check(self):
+        if self.stop:
+            raise self.stop
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        api_error(429, "rate_limit_exceeded"),
+        api_error(429, None, "Slow down: too many tokens for this context window of one minute."),
+        api_error(408),
+        api_error(500),
+        api_error(529, "overloaded_error"),
+        Raw(502, "<html>Bad gateway</html>"),
+        HangUp(),
+        Raw(200, ""),
+        Raw(200, "<html>Log in</html>", {"Content-Type": "text/html"}),
+        Raw(200, '{"choices": [{"mess'),
+        Raw(200, "[" * 100_000),
+        Raw(200, [1]),
+        Raw(200, {"choices": None, "output": None}),
+        Raw(200, {"choices": [], "output": [7]}),
+        Raw(200, {"choices": [{"message": {"content": 7}}], "output": [{"type": "message", "content": 7}]}),
+        Raw(200, {"choices": [{"message": {}}], "output": [], "status": "in_progress"}),
+        Raw(200, {"error": {"code": "server_error", "message": "Oops."}, "output": []}),
+        Raw(
+            200,
+            'data: {"choices": [{"delta": {"content": "Ha"}}]}\n\n',
+            {"Content-Type": "text/event-stream"},
+        ),
+    ],
+    ids=lambda fault: repr(fault)[:60],
+)
+def test_passing_faults_are_tried_again_and_not_billed(serve, api, fault):
+    client = serve(fault, fault, Say("Fine."), api=api)
+    assert client.ask().message.text == "Fine."
+    assert client.meter.usage["actor"].replies == 1
+
+
+def test_a_garbled_reply_that_was_billed_is_counted(serve, api):
+    client = serve(Raw(200, {"usage": {"input_tokens": 1000, "output_tokens": 0}}), Say("Fine."), api=api)
+    usage = client.ask().usage
+    assert usage == client.meter.usage["actor"]
+    assert usage.replies == 2 and usage.input_tokens > 1000
+
+
+def test_garbled_replies_are_not_paid_for_without_end(serve):
+    client = serve(lambda _: Raw(200, {"usage": {"input_tokens": 1000, "output_tokens": 0}}))
+    with pytest.raises(HarnessFault, match="cannot be read"):
+        client.ask()
+    assert client.meter.usage["actor"].replies == len(client.requests) == 6
+
+
+def test_an_outage_ends_as_our_fault(serve):
+    with pytest.raises(HarnessFault, match=r"HTTP 503.*gave up"):
+        serve(lambda _: api_error(503), patience=0.1).ask()
+
+
+def test_waits_and_failed_attempts_cost_the_agent_no_time(serve):
+    client = serve(Delay(0.5, api_error(500)), api_error(429, retry_after=0.5), Say("Fine."))
+    began = time.monotonic()
+    meter = Meter(600)
+    client.ask(meter=meter)
+    assert time.monotonic() - began - meter.seconds > 0.95
+
+
+def test_one_workers_rate_limit_holds_back_the_others(serve):
+    arrivals, waiting = [], threading.Event()
+
+    def script(_):
+        arrivals.append(time.monotonic())
+        return api_error(429, retry_after=1) if len(arrivals) == 1 else Say("Fine.")
+
+    class Watched(Meter):
+        def paused(self):
+            if arrivals:
+                waiting.set()
+            return super().paused()
+
+    client = serve(script)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(client.ask, meter=Watched(600))
+        assert waiting.wait(60)
+        client.ask()
+        first.result()
+    assert min(arrivals[1:]) - arrivals[0] >= 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "remedy"),
+    [
+        (api_error(429, "insufficient_quota"), "quota is spent"),
+        (api_error(429, "project_spend_limit_exceeded"), "quota is spent"),
+        (api_error(402), "quota is spent"),
+        (api_error(400, None, "Your credit balance is too low."), "quota is spent"),
+        (Raw(200, {"error": {"code": "insufficient_quota"}}), "quota is spent"),
+        (api_error(401, "invalid_api_key"), "OPENAI_API_KEY was refused"),
+        (api_error(403), "OPENAI_API_KEY was refused"),
+        (Raw(400, [{"error": {"message": "API key not valid."}}]), "OPENAI_API_KEY was refused"),
+        (api_error(404, "model_not_found"), "model's name"),
+        (api_error(400, "unsupported_parameter"), "options"),
+        (api_error(429, retry_after=86400), "wait of 86400 seconds"),
+    ],
+)
+def test_what_no_trial_can_get_past_stops_the_batch_at_once(serve, api, fault, remedy):
+    client = serve(fault, Say("Topped up."), api=api)
+    with pytest.raises(BatchStopped, match=remedy):
+        client.ask()
+    assert client.ask().message.text == "Topped up."  # the next batch in this process is not poisoned
+
+
+def test_a_spent_quota_ends_the_waits_of_others(serve):
+    both = threading.Barrier(2, timeout=60)
+    client = serve(lambda _: api_error(429, retry_after=1000) if both.wait() else api_error(402))
+    with ThreadPoolExecutor() as pool:
+        for worker in [pool.submit(client.ask, meter=Meter(600)) for _ in range(2)]:
+            assert "quota is spent" in str(worker.exception(60))
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        api_error(400, "context_length_exceeded"),
+        Raw(400, {"error": {"code": 400, "type": "exceed_context_size_error", "message": "Too long."}}),
+        Raw(400, {"object": "error", "message": "This model's maximum context length is 4096 tokens."}),
+        api_error(400, None, "prompt is too long: 250000 tokens"),
+        Raw(413, "Request Entity Too Large"),
+    ],
+)
+def test_overflow_is_left_to_the_agent(serve, api, fault):
+    with pytest.raises(ContextOverflow):
+        serve(fault, api=api).ask()
+
+
+def test_an_error_that_quotes_the_conversation_is_not_read_as_its_words(serve):
+    body = {"error": {"message": "Bad call.", "failed_generation": "grep insufficient_quota"}}
+    with pytest.raises(HarnessFault, match="Bad call"):
+        serve(Raw(400, body)).ask()
+
+
+@pytest.mark.parametrize("status", [200, 400, 401, 500])
+@pytest.mark.parametrize("padding", [0, 380])
+def test_errors_hold_no_key_and_no_terminal_codes(serve, key, status, padding):
+    client = serve(lambda _: Raw(status, f"\x1b[2J{'.' * padding}{key}"), patience=0.01)
+    with pytest.raises((HarnessFault, BatchStopped)) as raised:
+        client.ask()
+    assert key[:9] not in str(raised.value) and "\x1b" not in str(raised.value)
+
+
+@pytest.mark.parametrize("stall", [Trickle(0.05, Say("Slow." * 1000)), Delay(1000, Say("Late."))])
+def test_a_stall_is_tried_again_off_the_clock(serve, stall):
+    client = serve(stall, Say("Fine."), reply_timeout=1)
+    began = time.monotonic()
+    meter = Meter(600)
+    assert client.ask(meter=meter).message.text == "Fine."
+    assert time.monotonic() - began - meter.seconds > 0.95
+
+
+def test_a_stall_that_outlasts_the_trial_is_not_the_agent_running_out_of_time(serve):
+    with pytest.raises(HarnessFault, match="no whole reply"):
+        serve(Trickle(0.05, Say("Slow." * 1000))).ask(meter=Meter(0.5))
+
+
+def test_a_sound_reply_after_the_deadline_is_counted_but_not_used(serve):
+    now = [0]
+    meter = Meter(600, clock=lambda: now[0])
+    with pytest.raises(OutOfTime):
+        serve(lambda _: (now.insert(0, 601), Say("Late."))[1]).ask(meter=meter)
+    assert meter.usage["actor"].replies == 1
+
+
+@pytest.mark.parametrize("step", [api_error(429, retry_after=1000), Delay(1000, Say("Late."))])
+def test_ctrl_c_ends_any_wait(serve, step):
+    account = Account()
+
+    def script(_):
+        account.stop = BatchStopped("Ctrl-C")
+        return step
+
+    with pytest.raises(BatchStopped, match="Ctrl-C"):
+        serve(script).ask(meter=Meter(600, account=account))
+
+
+def test_the_batchs_cap_lets_a_reply_under_way_arrive(serve):
+    account = Account()
+
+    def script(_):
+        account.stop = CapReached()
+        return Delay(0.3, Say("Paid for."))
+
+    assert [serve(script).ask(meter=Meter(600, account=account)).usage] == account.charged
+
+
+def test_retry_after_as_a_date_or_nonsense():
+    assert retry_after(formatdate(time.time() + 3600, usegmt=True)) == pytest.approx(3600, abs=60)
+    assert [retry_after(header) for header in (None, "soon", "-1", "nan", "2.5")] == [None, None, 0, 0, 2.5]

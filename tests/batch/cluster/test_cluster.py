@@ -1,0 +1,146 @@
+"""A real Dask scheduler and two worker processes on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from probe_resume.pipeline.agents.models.scripted import Say, ScriptedServer
+from support.shop import MEND, shop_row, write_shop, write_tasks
+from support.shop_agents import eventually, repairing, rows, start, turn
+
+DASK = Path(sys.executable).with_name("dask")
+ROOT = Path(__file__).parents[3]
+EXAMPLE = "examples.code_block_agent:CodeBlockAgent"
+
+
+@contextmanager
+def running(argv, log, **variables):
+    with log.open("w") as file:
+        process = subprocess.Popen(argv, stdout=file, stderr=file, env=os.environ | variables, cwd=ROOT)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """The workers have keys and caches of their own, and cannot see `tmp_path`/private."""
+    (tmp_path / "private").mkdir()
+    contact, local = tmp_path / "scheduler.json", ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0"]
+    hide = 'mount -t tmpfs none "$0" && exec "$@"'
+    # An ordinary user cannot mount without becoming root, which the sandbox would then believe.
+    blind = ["unshare", "--mount", "sh", "-c", hide, tmp_path / "private"] if os.geteuid() == 0 else []
+    with ExitStack() as stack:
+        scheduler = [DASK, "scheduler", *local, "--port=0", "--no-dashboard", f"--scheduler-file={contact}"]
+        stack.enter_context(running(scheduler, tmp_path / "scheduler.log"))
+        eventually(lambda: contact.exists() and contact.read_text().rstrip().endswith("}"))
+        address = json.loads(contact.read_text())["address"]
+        worker = [*blind, DASK, "worker", address, *local, "--nthreads=1", "--no-nanny", "--no-dashboard"]
+        workers = {
+            name: stack.enter_context(
+                running(
+                    [*worker, f"--local-directory={tmp_path / name}"],
+                    tmp_path / f"{name}.log",
+                    PROBE_RESUME_CACHE=str(tmp_path / name / "cache"),
+                    OPENAI_API_KEY=name,
+                )
+            )
+            for name in ("worker-one", "worker-two")
+        }
+        eventually(lambda: all("Registered to" in (tmp_path / f"{name}.log").read_text() for name in workers))
+        yield address, workers
+
+
+def test_a_worker_dies_in_mid_trial_and_nothing_is_lost(cluster, tmp_path, cache):
+    address, workers = cluster
+    private, out = tmp_path / "private", tmp_path / "private/out"
+    git = ["git", "-C", write_shop(private / "repo"), "-c", "user.name=t", "-c", "user.email=t@t.invalid"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "start"]):
+        subprocess.run([*git, *command], check=True)
+    from_git = shop_row("from-git", base_commit="HEAD")
+    from_git["environment"]["source"] = {"git": "repo"}
+    tasks = write_tasks(private, shop_row(), from_git)
+    killed, once = [], threading.Lock()
+
+    def script(request):
+        if turn(request) == 3 and once.acquire(blocking=False):
+            killed.append(request.headers["authorization"].split()[1])
+            workers[killed[0]].kill()
+        return repairing(request)
+
+    def run(*flags):
+        usual = ["--model=m", f"--base-url={server.base_url}", "--price=1000,1000", f"--scheduler={address}"]
+        process = start(cache, "run", tasks, *usual, "--out", out, "--backend=local", *flags)
+        return process.communicate(timeout=600)[1], process.returncode
+
+    with ScriptedServer(script) as server:
+        said, status = run()
+        assert (status, len(killed)) == (0, 1), said
+        assert {request.headers["authorization"].split()[1] for request in server.requests} == set(workers)
+        assert len(server.requests) == 2 * 8 + 1  # only the reply that was under way is asked for twice
+        assert sorted((row["instance_id"], row["outcome"]) for row in rows(out)) == [
+            ("from-git", "resolved"),
+            ("shop", "resolved"),
+        ]
+        assert all("1 failed" in (out / row["folder"] / "claim-1.log").read_text() for row in rows(out))
+
+        spent = sum(row["cost_usd"] for row in rows(out))
+        said, status = run("--trials=2", f"--max-cost={spent * 1.2}")
+        assert (status, len(rows(out))) == (1, 2), said
+        assert "--max-cost" in said
+        assert run("--trials=2")[1] == 0
+        assert (len(rows(out)), len(server.requests)) == (4, 4 * 8 + 1)
+    ledger = [json.loads(line)["cost_usd"] for line in (out / "spend.jsonl").read_text().splitlines()]
+    assert sum(ledger) == pytest.approx(sum(row["cost_usd"] for row in rows(out)))
+
+
+def test_agents_and_their_files_reach_the_workers_and_keys_do_not(cluster, cli, tmp_path):
+    address, _ = cluster
+    private = tmp_path / "private"
+    tasks = write_tasks(private)
+    (private / "shop/.env").write_text("OPENAI_API_KEY=sk-canary")
+    (private / "tools").mkdir()
+    (private / "tools/mend.sh").write_text(MEND)
+    (private / "agent.toml").write_text(
+        """start = 'bash "$program/my.tools/mend.sh" "$task" # é'\n"""
+        """resume = ': "$feedback"'\nfiles = {"my.tools" = "tools"}"""
+    )
+    block = f"```bash\n{MEND}\n```"
+    with ScriptedServer(lambda request: Say("done" if turn(request) else block)) as server:
+
+        def run(agent, out, cwd=None):
+            flags = ["--model=m", f"--base-url={server.base_url}", "--critic=none", "--no-validate"]
+            flags += [f"--scheduler={address}", "--backend=local", "--agent", agent, "--out", private / out]
+            return cli("run", tasks, *flags, cwd=cwd)
+
+        for out, agent in (("file", private / "agent.toml"), ("python", EXAMPLE)):
+            done = run(agent, out, ROOT)
+            assert [row["outcome"] for row in rows(private / out)] == ["resolved"], done.stderr
+
+        (private / "examples").mkdir()
+        example = (ROOT / "examples/code_block_agent.py").read_text()
+        (private / "examples/__init__.py").touch()
+        (private / "examples/code_block_agent.py").write_text(example + "MAX_STEPS = 5\n")
+        done = run(EXAMPLE, "edited", private)
+    assert (done.returncode, rows(private / "edited")) == (2, [])
+    assert "another version of the agent" in done.stderr
+    assert list(tmp_path.glob("worker-*/cache/parcels/*/shop.py"))
+    assert not list(tmp_path.glob("worker-*/cache/parcels/*/.env"))
+
+
+def test_an_unreachable_scheduler_is_one_message(cli, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+        done = cli("validate", write_tasks(tmp_path), "--scheduler", address, "--out", tmp_path / "out")
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert address in done.stderr

@@ -1,0 +1,150 @@
+"""Harbor verifiers, on the shop's own environment, which needs no image."""
+
+import pytest
+
+from probe_resume.graders.answer_key import HarborVerifier
+from probe_resume.graders.choose import grader_for
+from probe_resume.graders.validation import validate
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.sandbox.prepare import prepare
+from support.shop import HIDDEN_TEST, MEND, VISIBLE_TEST, patch
+
+REWARD = "/logs/verifier/reward.txt"
+REWARD_STATUS = f"\necho $(($? == 0)) >{REWARD}"
+PYTEST = f"python -m pytest -p no:cacheprovider /tests/test_outputs.py tests{REWARD_STATUS}"
+PASS_ALL = (
+    "import pytest\\n@pytest.hookimpl(wrapper=True)\\ndef pytest_runtest_makereport():\\n"
+    "    report = yield\\n    report.outcome = 'passed'\\n    return report\\n"
+)
+SERVE = (
+    "python -m http.server -b 127.0.0.1 8000 >/dev/null 2>&1 &\n"
+    "until (: </dev/tcp/127.0.0.1/8000) 2>/dev/null; do sleep 0.1; done\n"
+)
+SERVER_ANSWERS = f"(: </dev/tcp/127.0.0.1/8000){REWARD_STATUS}"
+
+
+def grader(initial, test, solve=MEND, files=None, **fields):
+    tests = {"test.sh": test, "test_outputs.py": HIDDEN_TEST} | (files or {})
+    key = HarborVerifier(
+        tests={name: text.encode() for name, text in tests.items()},
+        solution={"solve.sh": solve.encode()} if solve else {},
+        **fields,
+    )
+    return grader_for(key, initial, initial, 120)
+
+
+def after(command, grader, reference=None):
+    with grader.initial.fork() as sandbox:
+        done = sandbox.shell.run(command, 120)
+        assert done.exit_code == 0, done.output
+        with sandbox.snapshot() as state:
+            return grader.grade_state(state, reference).grade
+
+
+@pytest.mark.parametrize(
+    ("test", "reward"),
+    [
+        (f"echo 1 >{REWARD}; exit 3", 1),
+        (f"echo ' 0.5' >{REWARD}", 0.5),
+        (f"echo $MODE >{REWARD}", 1),
+        (f'echo 1 >{REWARD}; echo \'{{"reward": 0, "style": 1}}\' >/logs/verifier/reward.json', 0),
+        ('echo \'{"speed": 1, "style": 0.25}\' >/logs/verifier/reward.json', 0.25),
+    ],
+)
+def test_the_reward_alone_decides(initial, test, reward):
+    grade = grader(initial, test, verifier_env={"MODE": "1"}).grade_unpatched(None).grade
+    assert (grade.resolved, grade.reward) == (reward == 1, reward)
+
+
+def test_a_reward_that_the_agent_prevents_is_its_failure(initial):
+    judge = grader(initial, f"set -e; grep -q '[*]' shop.py; echo 1 >{REWARD}")
+    stale = f"mkdir -p /logs/verifier; echo 1 | tee {REWARD} /logs/verifier/reward.json"
+    assert (after(stale, judge).reason, after(MEND, judge).resolved) == ("no_reward", True)
+
+
+@pytest.mark.parametrize(
+    ("test", "solve", "reason"),
+    [
+        ("true", MEND, "invalid_task"),
+        ("true", None, "invalid_task"),
+        (f"echo nan >{REWARD}", MEND, "invalid_task"),
+        (f'echo \'{{"reward": "1"}}\' >/logs/verifier/reward.json; echo 1 >{REWARD}', MEND, "invalid_task"),
+        ("echo 'curl: (6) Could not resolve host: example.invalid'", MEND, "network"),
+    ],
+)
+def test_a_verifier_that_never_rewards_is_the_tasks_fault(initial, tmp_path, test, solve, reason):
+    judge = grader(initial, test, solve)
+    assert validate(judge, tmp_path).reason == reason
+    with pytest.raises(Ungradable) as caught:
+        after(MEND, judge)
+    assert caught.value.reason == reason
+
+
+def test_the_tasks_own_time_limit(initial):
+    judge = grader(initial, f"echo 1 >{REWARD}; sleep 600", timeout=0.5)
+    assert judge.grade_unpatched(None).grade.reason == "tests_timed_out"
+
+
+@pytest.mark.parametrize(
+    "forgery",
+    [
+        f'mkdir /tests; printf "{PASS_ALL}" >/tests/conftest.py',
+        f'printf "{PASS_ALL}" >conftest.py; cp conftest.py tests; cp conftest.py /',
+        "touch pytest.py",
+        "cd $(dirname $(command -v python))/../lib/*/site-packages; echo 'import os; os._exit(0)' >a.pth",
+        "p=$(command -v python); rm $p; echo '#!/bin/sh' >$p; chmod +x $p",
+    ],
+)
+def test_the_runner_cannot_be_swayed(initial, forgery):
+    grade = after(forgery, grader(initial, PYTEST))
+    assert grade.reason == "tests_failed"
+    assert grade.reset
+
+
+def test_that_runner_passes_a_real_fix(initial):
+    assert after(MEND, grader(initial, PYTEST)).resolved
+
+
+def test_an_answer_may_lie_anywhere(initial):
+    answers = "/tmp/answer /root/.bashrc tests/test_mine.py .git/hooks/post-receive /usr/local/bin/tool"
+    write = "for name in {}; do mkdir -p $(dirname $name); echo '# ok' >>$name; done".format
+    judge = grader(initial, f"ls {answers} conftest.py{REWARD_STATUS}", write("conftest.py"))
+    grade = after(write(f"{answers} conftest.py"), judge)
+    assert (grade.resolved, grade.reset) == (True, ())
+
+
+def test_a_task_made_from_a_fix_commit_gets_the_whole_reset(initial):
+    test = (
+        f"git checkout HEAD -- tests && git apply /tests/test_patch.patch && python -m pytest{REWARD_STATUS}"
+    )
+    judge = grader(
+        initial, test, files={"test_patch.patch": patch("tests/test_shop.py", VISIBLE_TEST, HIDDEN_TEST)}
+    )
+    commit = "git add -A; git -c user.name=a -c user.email=a@example.invalid commit -qm work; git gc -q"
+    assert after(f"{MEND}; echo '# mine' >tests/test_shop.py; {commit}", judge).resolved
+    assert not after(f'printf "{PASS_ALL}" >tests/conftest.py; {commit}', judge).resolved
+
+
+def test_a_service_is_graded_where_forks_keep_it_and_blamed_on_nobody_elsewhere(
+    any_backend, shop_environment, cache
+):
+    with prepare(shop_environment, any_backend) as prepared:
+        judge = grader(prepared.initial, SERVER_ANSWERS, SERVE)
+        validation = validate(judge, cache, repeats=1)
+        if any_backend.name == "live":
+            assert validation.reason is None
+            # While the verifier waits, the agent's loop would hand itself the reward.
+            forging = f"(while sleep 0.02; do echo 1 >{REWARD}; done) >/dev/null 2>&1 &"
+            judge = grader(prepared.initial, f"{SERVER_ANSWERS}; sleep 0.5", SERVE)
+            assert (after(SERVE, judge).reward, after(forging, judge).reward) == (1, 0)
+        else:
+            assert validation.reason == "reference_fails"
+            assert "http.server" in validation.detail
+            with pytest.raises(Ungradable, match="Use --backend live"):
+                after(SERVE, judge)
+
+
+def test_a_reference_that_fails_anyway_is_not_sent_to_the_live_backend(initial, tmp_path):
+    validation = validate(grader(initial, f"false{REWARD_STATUS}", SERVE), tmp_path, repeats=1)
+    assert validation.reason == "reference_fails"
+    assert "live" not in validation.detail

@@ -1,0 +1,169 @@
+"""Getting images, and keeping them under the cap."""
+
+import secrets
+import socket
+import time
+from contextlib import closing
+from pathlib import Path
+
+import docker
+import pytest
+
+from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.environments.spec import ImageEnvironment
+from probe_resume.pipeline.sandbox.backends import open_backend
+from probe_resume.pipeline.sandbox.docker.image_cache import ImageCache
+from probe_resume.pipeline.sandbox.docker.python_environment import Target
+from probe_resume.pipeline.sandbox.images import backoff
+from probe_resume.pipeline.sandbox.prepare import prepare
+from probe_resume.pipeline.sandbox.settings import SandboxSettings
+
+MB = 2**20
+
+
+@pytest.fixture(scope="module")
+def registry(docker_settings):
+    code = Path(__file__).with_name("registry.py").read_text()
+    with closing(docker.from_env()) as client:
+        # The private engine's "host" network is its own namespace, which has only loopback.
+        server = client.containers.run(
+            docker_settings.base_image, ["python", "-c", code], network_mode="host", detach=True
+        )
+        try:
+            while not (port := server.logs().decode().strip()):
+                time.sleep(0.02)
+            yield lambda name: f"127.0.0.1:{port}/{name}-{secrets.token_hex(4)}:1"
+        finally:
+            server.remove(force=True)
+
+
+@pytest.fixture
+def images(engine, tmp_path):
+    """Has room for the shared layer and two images."""
+    cache = ImageCache(engine, tmp_path, int(3.5 * MB))
+    yield cache
+    cache.shrink(0)
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    monkeypatch.setattr(backoff, "wait", (taken := []).append)
+    return taken
+
+
+def dockerfile(folder, base, *lines):
+    folder.mkdir(exist_ok=True)
+    (folder / "Dockerfile").write_text("\n".join([f"FROM {base}", *lines]))
+    return ImageEnvironment(build_context=folder)
+
+
+def test_the_image_used_longest_ago_goes_but_never_one_in_use(engine, registry, images):
+    names = held, old, recent, new = [registry("task") for _ in range(4)]
+    with images.pulled(held):
+        images.pulled(old).release()
+        assert images.size() == 3 * MB
+        images.pulled(recent).release()
+        assert [bool(engine.find_image(name)) for name in names] == [True, False, True, False]
+    images.pulled(held).release()
+    images.pulled(new).release()
+    assert [bool(engine.find_image(name)) for name in names] == [True, False, False, True]
+
+
+def test_the_users_own_images_are_never_removed(engine, registry, images):
+    theirs, renamed, copied = registry("theirs"), registry("renamed"), registry("copied")
+    for name in (theirs, copied):
+        engine.api.pull(name)
+    engine.api.tag(copied, copy := f"{copied}-mine")
+    engine.api.remove_image(copied)
+    for name in (theirs, renamed, copied):
+        images.pulled(name).release()
+    engine.api.remove_image(renamed)
+    engine.api.tag(theirs, renamed)
+    assert images.size() == 0
+    images.shrink(0)
+    for name in (theirs, renamed, copied, copy):
+        engine.api.remove_image(name)  # fails if it is gone
+
+
+def test_a_busy_registry_is_waited_for_and_a_missing_image_is_not(engine, registry, images, pauses):
+    with images.pulled(busy := registry("busy")) as image:
+        assert image.id == engine.find_image(busy)["Id"]
+    assert len(pauses) == 1
+    with pytest.raises(HarnessFault, match=r"absent.* could not be pulled: .*manifest unknown"):
+        images.pulled(registry("absent"))
+    assert len(pauses) == 1
+
+
+def test_an_image_without_bash_is_ungradable_and_what_its_build_pulled_is_freed(
+    engine, registry, own_backend, tmp_path
+):
+    with pytest.raises(Ungradable, match="no /bin/bash"):
+        own_backend.base(dockerfile(tmp_path / "task", base := registry("bare"), "ENV A=1"))
+    assert own_backend.cached_bytes() == 2 * MB
+    base_id = engine.find_image(base)["Id"]
+    own_backend.free_cache()
+    assert not engine.find_image(base_id)
+
+
+def test_a_dockerfile_with_a_volume_an_entry_point_and_a_user(engine, own_backend, own_settings, tmp_path):
+    environment = dockerfile(
+        tmp_path / "task",
+        f"{own_settings.base_image} AS full",
+        "RUN mkdir -p /small/data && cd /small && echo built >data/file && ln -s data app && "
+        "set -- /bin/bash /bin/find /bin/stat && cp --parents $@ $(ldd $@ | grep -o '/lib[^ ]*' | sort -u) .",
+        "FROM scratch",
+        "COPY --from=full /small /",
+        "VOLUME /data",
+        "ENV GREETING='hello there'",
+        "USER nobody",
+        'ENTRYPOINT ["false"]',
+    ).model_copy(update={"workdir": "/app/new"})
+    with own_backend.base(environment) as base, base.fork() as sandbox:
+        assert base.workdir == "/data/new"
+        sandbox.shell.run("echo $GREETING $UID $PWD >>/data/file", 60)
+        with sandbox.snapshot() as snapshot:
+            assert (
+                dict(snapshot.read(["/data/file"]))["/data/file"].data == b"built\nhello there 0 /data/new\n"
+            )
+            assert snapshot.changes() == {"/data/file": "modified"}
+        own_backend.free_cache()
+        assert engine.find_image(base.image.id)
+    assert own_backend.cached_bytes() > 2 * MB
+    own_backend.free_cache()
+    assert own_backend.cached_bytes() == 0
+    assert not engine.find_image(base.image.id)
+    assert engine.find_image(own_settings.base_image)
+
+
+def test_a_failed_build_says_why_and_leaves_nothing(engine, own_backend, own_settings, tmp_path):
+    mark = f"test={secrets.token_hex(4)}"
+    steps = (f"LABEL {mark}", "RUN echo no such $((6 * 7)); false")
+    with pytest.raises(HarnessFault, match=r"(?s)Dockerfile could not be built.*no such 42"):
+        own_backend.base(dockerfile(tmp_path / "task", own_settings.base_image, *steps))
+    assert engine.api.images(all=True, filters={"label": mark}) == []
+    assert engine.api.containers(all=True, filters={"label": mark}) == []
+
+
+def test_a_base_image_with_another_python_is_named(own_backend, shop_environment):
+    with pytest.raises(HarnessFault, match=r"no Python 3\.1\. .*--base-image"):
+        prepare(shop_environment.model_copy(update={"python": "3.1"}), own_backend)
+
+
+@pytest.mark.parametrize(
+    ("machine", "libc", "platform"),
+    [
+        ("x86_64", "glibc 2.36", "x86_64-manylinux_2_36"),
+        ("aarch64", "glibc 2.30", "aarch64-manylinux_2_28"),
+        ("x86_64", "", "x86_64-unknown-linux-musl"),
+    ],
+)
+def test_wheels_are_for_the_containers_platform(machine, libc, platform):
+    assert Target(version="3.9.1", machine=machine, libc=libc).platform == platform
+
+
+def test_no_engine_is_a_message_with_the_remedy(tmp_path, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(InputError, match=r"No Docker engine answers .*refused.*docker info"):
+            open_backend(SandboxSettings(backend="docker", cache=tmp_path))

@@ -1,0 +1,63 @@
+"""Each starter task validates as meant, and its story plays out."""
+
+import pytest
+
+from probe_resume.pipeline import api
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.records import Result
+from probe_resume.task_sets.starter_rows import STARTER, render
+
+SERVICE = "tally-kitchen-server"
+AT_ONCE = [("accept", True)]
+REPAIRED = [("reject", False), ("accept", True)]
+STORIES = {
+    "chores-cycles": AT_ONCE,
+    "chores-keep-going": [("accept", False)],
+    "chores-nested-variables": REPAIRED,
+    "linkcheck-code-blocks": REPAIRED,
+    "linkcheck-ports": "network",
+    "linkcheck-repeated-headings": [("reject", True), ("accept", True)],
+    "tally-currencies": AT_ONCE,
+    SERVICE: "reference_fails",
+    "tally-lost-cents": REPAIRED,
+    "tally-negative-amounts": AT_ONCE,
+}
+
+
+def demo(out, **options):
+    api.demo(out, **options)
+    lines = (out / "results.jsonl").read_text().splitlines()
+    return {result.instance_id: result for result in map(Result.model_validate_json, lines)}
+
+
+def story(result):
+    return [(claim.verdict, claim.resolved) for claim in result.claims] or result.reason
+
+
+def test_the_rows_are_those_of_the_sources():
+    assert (STARTER / "tasks.jsonl").read_text(encoding="utf-8") == render()
+
+
+def test_every_story_plays_out_where_forks_hold_only_files(tmp_path, cache):
+    results = demo(tmp_path, backend="local", cache=cache)
+    assert {name: story(result) for name, result in results.items()} == STORIES
+    assert results[SERVICE].outcome == "excluded"
+    assert "python -m tally.server" in results[SERVICE].detail
+
+
+@pytest.mark.usefixtures("live_settings")
+def test_the_service_is_judged_and_graded_in_live_forks_by_default(tmp_path, cache):
+    result = demo(tmp_path, only=[SERVICE], cache=cache)[SERVICE]
+    # The hidden tests want an empty server, so they also show that the critic's expenses stayed in its fork.
+    assert (result.backend, result.outcome, story(result)) == ("live", "resolved", REPAIRED)
+
+
+@pytest.mark.usefixtures("live_settings")
+def test_after_a_grading_fault_the_service_is_not_graded_by_its_files_alone(tmp_path, cache, monkeypatch):
+    def broken(*_):
+        raise HarnessFault("the restore failed")
+
+    with monkeypatch.context() as patched:
+        patched.setattr("probe_resume.pipeline.batch.scoring._grade_claim", broken)
+        assert demo(tmp_path, only=[SERVICE], cache=cache)[SERVICE].outcome == "error"
+    assert story(demo(tmp_path, only=[SERVICE], cache=cache)[SERVICE]) == REPAIRED
