@@ -92,6 +92,7 @@ class Grade(Record):
     meddling: tuple[str, ...] = ()  # what code did to the runner while the tests ran
     reward: float | None = None  # Harbor
     reset: tuple[str, ...] = ()  # paths put back as they were at the start
+    passes_without_reset: bool = False  # unresolved, but it passes with its own test files left in place
     repairs: tuple[str, ...] = ()  # what was mended in the patch so that it applied
     seconds: float = 0.0
 
@@ -124,6 +125,7 @@ class Result(Record):
     detail: str | None = None  # the reason in words, with its evidence
     submitted: int | None = None  # index into claims; None: the last
     patch_resolved: bool | None = None  # the submitted patch alone, on a fresh initial fork
+    passes_without_reset: bool = False  # as in the submitted claim's Grade
     stop: str | None = None  # why the loop ended
     strategy: str | None = None
     backend: str | None = None
