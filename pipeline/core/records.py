@@ -34,9 +34,11 @@ class Record(BaseModel):
 
 class Usage(Record):
     replies: int = 0
-    input_tokens: int = 0  # cached ones included
-    cached_tokens: int = 0
-    output_tokens: int = 0
+    input_tokens: int = 0  # the cache's reads and writes included
+    cached_tokens: int = 0  # read from the cache
+    cache_write_tokens: int = 0
+    output_tokens: int = 0  # reasoning included
+    reasoning_tokens: int = 0  # where the provider counts them apart
     cost_usd: float | None = 0.0  # None: the price is unknown
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -45,7 +47,9 @@ class Usage(Record):
             replies=self.replies + other.replies,
             input_tokens=self.input_tokens + other.input_tokens,
             cached_tokens=self.cached_tokens + other.cached_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
             cost_usd=None if mine is None or theirs is None else mine + theirs,
         )
 
@@ -131,5 +135,8 @@ class Result(Record):
     backend: str | None = None
     actor_usage: Usage | None = None
     critic_usage: Usage | None = None
+    # The reasoning effort in force: the one asked for, or else the one that the provider reported.
+    effort: str | None = None  # None: the provider's default, which it did not name
+    critic_effort: str | None = None
     scripted: bool = False  # the replies were scripted, so this measures no model
     folder: str | None = None  # relative to the run folder

@@ -37,6 +37,7 @@ class Message(Plain):
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # the call that a tool message answers
+    reasoning: str = ""  # what can be read of it, for the record; the API gets `native` back instead
     native: tuple[dict[str, JsonValue], ...] = ()  # what the API wants back as it was, such as reasoning
 
 
