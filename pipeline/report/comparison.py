@@ -6,11 +6,10 @@ from fractions import Fraction
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.report import cautions
-from probe_resume.pipeline.report.bootstrap import Estimate, estimate
+from probe_resume.pipeline.report.bootstrap import Estimate, estimate_change
 from probe_resume.pipeline.report.figures import SCRIPTED, count
 from probe_resume.pipeline.report.provenance import differences, manifest_of, unfinished
-from probe_resume.pipeline.report.rates import mean_if_known
+from probe_resume.pipeline.report.rates import about_change, mean_if_known
 from probe_resume.pipeline.report.runs import read_trials
 from probe_resume.pipeline.report.summary import split_arms, tier_by_task
 from probe_resume.pipeline.report.trials import Trial, grouped, in_tier_order
@@ -132,19 +131,16 @@ def _rate(trials: Sequence[Trial], passed: Callable[[Trial], bool]) -> Fraction:
 def _paired(pairs: Sequence[Pair], passed: Callable[[Trial], bool]) -> Paired:
     # Each task counts once, or unequal trial counts could make a difference where no task has one.
     before, after = ([_rate(pair[side], passed) for pair in pairs] for side in (0, 1))
-    difference = estimate((float(b - a), 1) for a, b in zip(before, after, strict=True))
+    difference = estimate_change((float(b - a), 1) for a, b in zip(before, after, strict=True))
     return Paired(float(sum(before) / len(pairs)), float(sum(after) / len(pairs)), difference)
 
 
 def _differences(pairs: Sequence[Pair]) -> Differences:
     submitted = _paired(pairs, _submitted)
-    changed = sum(_rate(a, _submitted) != _rate(b, _submitted) for a, b in pairs)
     cost_a, cost_b = (
         mean_if_known([mean_if_known([trial.cost_usd for trial in pair[side]]) for pair in pairs])
         for side in (0, 1)
     )
-    notes = cautions.about_size(len(pairs)) + cautions.about_change(
-        "difference", submitted.difference, changed
-    )
+    notes = about_change("difference", submitted.difference)
     first_claim = _paired(pairs, lambda trial: trial.first_resolved)
     return Differences(len(pairs), first_claim, submitted, cost_a, cost_b, notes)

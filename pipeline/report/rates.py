@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import comb, fsum
 
-from probe_resume.pipeline.report import cautions
-from probe_resume.pipeline.report.bootstrap import Estimate, estimate
+from probe_resume.pipeline.report.bootstrap import Estimate, estimate, estimate_change
 from probe_resume.pipeline.report.figures import count, percent
 from probe_resume.pipeline.report.trials import TaskCounter, Trial
 
@@ -55,14 +54,15 @@ def rates_of(trials: Sequence[Trial], can_gain: bool) -> Rates:
     first = tasks.count(trial for trial in scored if trial.first_resolved)
     last = tasks.count(trial for trial in scored if trial.resolved)
     gains = [(after - before, n) for (before, n), (after, _) in zip(first, last, strict=True)]
-    submitted, gain, pass_at_k = estimate(last), estimate(gains), _pass_at_k(last)
+    submitted, pass_at_k = estimate(last), _pass_at_k(last)
+    gain = estimate_change(gains) if can_gain or not scored else Estimate(0.0, 0.0, 0.0)
     resolved = sum(passes for passes, _ in last)
     errors = sum(trial.outcome == "error" for trial in trials)
     excluded = [(t.reason or "unknown", t.task) for t in trials if t.outcome == "excluded"]
 
-    notes = cautions.about_size(len(last)) + cautions.about_rate(submitted, len(last))
+    notes = [] if scored else ["No trial was scored, so there is no rate."]
     if can_gain:
-        notes += cautions.about_change("gain", gain, sum(change != 0 for change, _ in gains))
+        notes += about_change("gain", gain)
     if len(sizes := set(tasks.sizes.values())) > 1:
         notes.append(
             f"Tasks have {min(sizes)} to {count(max(sizes), 'scored trial')}, and each trial counts once. "
@@ -86,6 +86,11 @@ def rates_of(trials: Sequence[Trial], can_gain: bool) -> Rates:
         seconds=_spend([trial.seconds for trial in scored], resolved),
         notes=notes,
     )
+
+
+def about_change(name: str, change: Estimate) -> list[str]:
+    spans_zero = change.low is not None and change.high is not None and change.low <= 0 <= change.high
+    return [f"The {name} cannot be told from zero: its interval spans zero."] * spans_zero
 
 
 def share(part: float, whole: int) -> float | None:

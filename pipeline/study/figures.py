@@ -1,12 +1,12 @@
 """A study's figures, as a pure function of what it stored. Intervals are bootstraps over tasks."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from statistics import mean
 
-from probe_resume.pipeline.report.bootstrap import Estimate, estimate
+from probe_resume.pipeline.report.bootstrap import Estimate, estimate, estimate_change
 from probe_resume.pipeline.report.rates import mean_if_known
 from probe_resume.pipeline.study.paths import DEPTHS
 
@@ -74,7 +74,7 @@ def critic_figures(
         no_verdict=len(claimed) - len(judged),
         accuracy=_over_tasks((state.task, is_right(state)) for state in judged),
         accuracy_gain=_over_tasks(
-            (state.task, is_right(state) - is_right(state, baseline)) for state in paired
+            ((state.task, is_right(state) - is_right(state, baseline)) for state in paired), estimate_change
         ),
         false_accept=_over_tasks((state.task, not is_right(state)) for state in judged if not state.resolved),
         false_reject=_over_tasks((state.task, not is_right(state)) for state in judged if state.resolved),
@@ -100,8 +100,10 @@ def _ranking(critic: str, states: Iterable[EarlyState]) -> Ranking:
     return Ranking(len(credits), _over_tasks(credits))
 
 
-def _over_tasks(values: Iterable[tuple[str, float]]) -> Estimate:
+def _over_tasks(
+    values: Iterable[tuple[str, float]], mean_of: Callable[[Iterable[tuple[float, int]]], Estimate] = estimate
+) -> Estimate:
     tasks: dict[str, list[float]] = defaultdict(list)
     for task, value in values:
         tasks[task].append(value)
-    return estimate((sum(each), len(each)) for each in tasks.values())
+    return mean_of((sum(each), len(each)) for each in tasks.values())

@@ -1,12 +1,13 @@
 import random
-from itertools import combinations
+from itertools import combinations, product
+from math import comb
 
 import numpy as np
 import pytest
 from pytest import approx
 
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.report.bootstrap import estimate
+from probe_resume.pipeline.report.bootstrap import estimate, estimate_change
 from support.made_up_results import figures, paper_rows, row
 
 RATES = ("first_claim", "submitted", "gain")
@@ -48,28 +49,52 @@ def test_order_and_task_names_change_nothing():
     assert figures(other) == figures(rows)
 
 
-def test_the_interval_is_that_of_drawing_tasks_one_by_one():
+def test_with_enough_varied_tasks_the_interval_is_that_of_drawing_them_one_by_one():
     chance = np.random.default_rng(2)
-    trials = chance.integers(1, 9, 70)
-    passes = chance.binomial(trials, chance.beta(1, 1, 70))
-    drawn = chance.integers(0, 70, (40_000, 70))
+    trials = chance.integers(1, 9, 89)
+    passes = chance.binomial(trials, chance.beta(1, 1, 89))
+    drawn = chance.integers(0, 89, (40_000, 89))
     expected = np.percentile(passes[drawn].sum(1) / trials[drawn].sum(1), [2.5, 97.5])
     found = estimate(zip(passes.tolist(), trials.tolist(), strict=True))
     assert [found.low, found.high] == approx(expected, abs=0.005)
 
 
-def test_intervals_cover_the_truth_about_95_times_in_100():
-    """Tasks differ in difficulty. Half of first claims pass, and 30% of the others are rescued."""
-    chance, batches = np.random.default_rng(3), 600
-    covered = {0.5: 0, 0.65: 0, 0.15: 0}
-    for _ in range(batches):
-        first = chance.binomial(5, chance.beta(0.6, 0.6, 89))
-        rescued = chance.binomial(5 - first, 0.3)
-        for truth, totals in zip(covered, (first, first + rescued, rescued), strict=True):
-            found = estimate((total, 5) for total in totals.tolist())
-            covered[truth] += found.low <= truth <= found.high
-    print("coverage of first claim, submitted and gain:", [f"{n / batches:.1%}" for n in covered.values()])
-    assert all(0.925 < hits / batches < 0.975 for hits in covered.values())
+@pytest.mark.parametrize("tasks", [1, 2, 10, 45, 500])
+def test_when_every_task_passes_the_lower_bound_is_clopper_and_pearsons(tasks):
+    found = figures([row(n) for n in range(tasks)])["overall"]["submitted"]
+    assert (found["low"], found["high"]) == (approx(0.025 ** (1 / tasks), abs=0.003), 1)
+
+
+@pytest.mark.parametrize("tasks", [2, 3, 7, 20, 45])
+def test_rates_of_single_trials_hold_their_level_at_every_true_rate(tasks):
+    found = [estimate([(1, 1)] * k + [(0, 1)] * (tasks - k)) for k in range(tasks + 1)]
+    for p in np.linspace(0.001, 0.999, 200):
+        holding = [k for k, each in enumerate(found) if each.low <= p <= each.high]
+        assert sum(comb(tasks, k) * p**k * (1 - p) ** (tasks - k) for k in holding) > 0.945
+
+
+@pytest.mark.parametrize("tasks", [2, 5, 12])
+def test_paired_differences_of_single_trials_hold_their_level(tasks):
+    found = {
+        (u, d): estimate_change([(1, 1)] * u + [(-1, 1)] * d + [(0, 1)] * (tasks - u - d))
+        for u in range(tasks + 1)
+        for d in range(tasks + 1 - u)
+    }
+    for up, down in product([0, 0.02, 0.1, 0.3, 0.5, 0.98], [0, 0.02, 0.1, 0.3, 0.5]):
+        held = sum(
+            comb(tasks, u) * comb(tasks - u, d) * up**u * down**d * (1 - up - down) ** (tasks - u - d)
+            for (u, d), each in found.items()
+            if each.low <= up - down <= each.high
+        )
+        assert up + down > 1 or held > 0.945
+
+
+@pytest.mark.parametrize(("tasks", "rate"), [(3, 0.5), (10, 0.95), (45, 0.02)])
+def test_rates_of_five_trials_hold_their_level(tasks, rate):
+    chance = np.random.default_rng(3)
+    batches = chance.binomial(5, chance.beta(rate, 1 - rate, (100, tasks))).tolist()
+    found = [estimate((passes, 5) for passes in batch) for batch in batches]
+    assert sum(each.low <= rate <= each.high for each in found) >= 95
 
 
 def test_errors_and_exclusions_stand_apart():
@@ -104,19 +129,10 @@ def test_pass_at_k_is_the_mean_over_every_choice_of_k_trials():
 
 
 @pytest.mark.parametrize(
-    ("stories", "words"),
-    [
-        (["a+", "a-"], "Too small to tell"),
-        (["a+"] * 30, "may be as low as 88.4%"),
-        (["a-"] * 30, "may be as high as 11.6%"),
-        (["a+", "a-"] * 15, "No task changed"),
-        (["r- a+"] * 6 + ["r+ a-"] * 5 + ["a+"] * 20, "spans zero"),
-        (["r- a+"] * 5 + ["a-"] * 30, "rests on 5 tasks"),
-        (["r- a+"] * 30, "gain's interval has no width"),
-    ],
+    "stories", [["a+", "a-"] * 15, ["r- a+"] * 6 + ["r+ a-"] * 5 + ["a+"] * 20, ["r- a+"] * 2]
 )
-def test_weak_evidence_is_said_in_words(stories, words):
-    assert words in notes_on([row(task, claims) for task, claims in enumerate(stories)])
+def test_a_gain_that_may_be_zero_is_said_in_words(stories):
+    assert "spans zero" in notes_on([row(task, claims) for task, claims in enumerate(stories)])
 
 
 def test_strong_evidence_needs_no_caution():
