@@ -62,7 +62,7 @@ def test_with_enough_varied_tasks_the_interval_is_that_of_drawing_them_one_by_on
 @pytest.mark.parametrize("tasks", [1, 2, 10, 45, 500])
 def test_when_every_task_passes_the_lower_bound_is_clopper_and_pearsons(tasks):
     found = figures([row(n) for n in range(tasks)])["overall"]["submitted"]
-    assert (found["low"], found["high"]) == (approx(0.025 ** (1 / tasks), abs=0.003), 1)
+    assert (found["low"] ** tasks, found["high"]) == (approx(0.025, abs=0.003), 1)
 
 
 @pytest.mark.parametrize("tasks", [2, 3, 7, 20, 45])
