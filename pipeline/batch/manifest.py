@@ -121,10 +121,10 @@ def read_run_manifest(folder: Path) -> RunManifest:
 
 
 def task_hashes(tasks: Iterable[LoadedTask], cache_folder: Path) -> dict[str, str]:
-    """By content: a task set may move, and its tiers may be assigned anew."""
+    """By content: a task set may move, and its tiers and labels may be assigned anew."""
     contents = cache(lambda origin: _content(origin, cache_folder))
     places = {"build_context": True, "source": {"folder", "withheld", "git"}}
-    unplaced: Any = {"tier": True, "environment": places}
+    unplaced: Any = {"tier": True, "repo": True, "labels": True, "environment": places}
     return {
         each.task.instance_id: digest(
             each.task.model_dump(mode="json", exclude=unplaced, exclude_defaults=True),
