@@ -1,6 +1,7 @@
 """Files that a crash leaves either whole or absent."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import BinaryIO
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
     """`durable` also withstands a power cut, for a file whose old content must not be lost."""
-    partial = path.with_name(f"{path.name}.partial")
+    # A new name each time: two writers never mix, and no link is written through.
+    partial = path.with_name(f"{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             yield file
             if durable:
                 file.flush()

@@ -1,10 +1,14 @@
-"""Temporary folders that the next command removes if this one is killed."""
+"""Folders that last as long as their process. If it is killed, a later command finds and removes them.
+
+The process keeps its folder locked, and the kernel drops the lock when the process ends, however it ends.
+"""
 
 import fcntl
 import os
+import secrets
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from probe_resume.pipeline.core.cache import remove
@@ -12,32 +16,63 @@ from probe_resume.pipeline.core.cache import remove
 _PREFIX = "probe-resume-scratch-"
 
 
+class LockedFolder:
+    """A new folder in `parent`, which only this user can read. Closing removes it."""
+
+    def __init__(self, parent: Path, prefix: str = "") -> None:
+        self._descriptor: int | None = None
+        while self._descriptor is None:
+            self.path = parent / f"{prefix}{secrets.token_hex(6)}"
+            self.path.mkdir(mode=0o700)
+            with suppress(FileNotFoundError, BlockingIOError):  # a sweep came between making and locking it
+                self._descriptor = _lock(self.path)
+
+    @property
+    def closed(self) -> bool:
+        return self._descriptor is None
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            remove(self.path)
+            os.close(descriptor)
+
+
+def abandoned(folders: Iterable[Path]) -> Iterator[Path]:
+    """Those that no process holds, or that are gone. Each stays locked while the caller cleans up."""
+    for folder in folders:
+        try:
+            descriptor = _lock(folder)
+        except FileNotFoundError:
+            yield folder
+        except OSError:  # in use, or another user's
+            continue
+        else:
+            try:
+                yield folder
+            finally:
+                os.close(descriptor)
+
+
 @contextmanager
 def scratch_folder() -> Iterator[str]:
-    while True:
-        with tempfile.TemporaryDirectory(prefix=_PREFIX) as folder, _locked(folder) as ours:
-            if ours:  # or a sweep came between its making and its locking
-                yield folder
-                return
+    with closing(LockedFolder(Path(tempfile.gettempdir()), _PREFIX)) as folder:
+        yield str(folder.path)
 
 
 def sweep_scratch_folders() -> None:
-    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError), _locked(str(folder)) as ours:  # it may be another user's
-            if ours and folder.lstat().st_uid == os.geteuid():
+    for folder in abandoned(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*")):
+        with suppress(FileNotFoundError):
+            if folder.lstat().st_uid == os.geteuid():
                 remove(folder)
 
 
-@contextmanager
-def _locked(folder: str) -> Iterator[bool]:
-    """The kernel drops the lock when its holder dies, however that happens."""
-    descriptor, ours = None, False
-    with suppress(FileNotFoundError, BlockingIOError):
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        ours = os.path.exists(folder)
+def _lock(folder: Path) -> int:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        yield ours
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        folder.lstat()  # its last holder may have just removed it
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor

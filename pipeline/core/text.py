@@ -1,8 +1,42 @@
-"""Making text from models and commands safe to store and short enough to send."""
+"""Reading users' text files, and making text from models and commands safe to store and to send."""
 
 import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from probe_resume.pipeline.core.errors import InputError
+
+MAX_TEXT_BYTES = 2**28
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def decode(data: bytes, place: str | Path) -> str:
+    """UTF-8, with or without a byte order mark. Line ends stay as they are."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{place}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > max_bytes:
+        raise InputError(f"{path}: over the limit of {max_bytes / 2**20:g} MiB.")
+    return decode(data, path)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, 2**20))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: broken TOML ({error})") from None
 
 
 def storable(text: str) -> str:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.environments.finishing import finishing_script
 from probe_resume.pipeline.environments.history import pruning_script
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment
-from probe_resume.pipeline.sandbox.interface import Backend, Resource, Snapshot
+from probe_resume.pipeline.sandbox.interface import Backend, Resource, Shell, Snapshot, Wrecked
 
 _SECONDS_TO_SET_UP = 3600
 
@@ -38,3 +39,14 @@ def _base(environment: Environment, backend: Backend) -> Snapshot:
         return backend.base(environment)
     with backend.base(environment) as image:
         return backend.derive(image, f"set -e\n{environment.start_script}", _SECONDS_TO_SET_UP)
+
+
+def run_setup_script(shell: Shell, script: str, timeout: float) -> None:
+    """Runs the script behind Backend.derive."""
+    try:
+        result = shell.run(f"(\n{script}\n)", timeout, max_output=2000)
+    except Wrecked as wreck:
+        raise Ungradable("invalid_task", f"setting up the environment broke it: {wreck}") from wreck
+    if result.exit_code:
+        how = f"took over {timeout:.0f} s" if result.timed_out else f"exited with {result.exit_code}"
+        raise Ungradable("invalid_task", f"setting up the environment {how}: {result.output.strip()}")

@@ -11,13 +11,12 @@ from probe_resume.pipeline.sandbox.docker.container import Host
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
 from probe_resume.pipeline.sandbox.docker.engine import Engine
 from probe_resume.pipeline.sandbox.docker.image_cache import ImageCache
-from probe_resume.pipeline.sandbox.docker.janitor import Janitor
-from probe_resume.pipeline.sandbox.docker.lease import Lease
+from probe_resume.pipeline.sandbox.docker.lease import Lease, Remover
 from probe_resume.pipeline.sandbox.docker.recipes import Recipes
 from probe_resume.pipeline.sandbox.docker.sandbox import DockerSnapshot
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot
+from probe_resume.pipeline.sandbox.prepare import run_setup_script
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
-from probe_resume.pipeline.sandbox.setup_script import run_setup_script
 
 
 class DockerBackend(Backend):
@@ -28,8 +27,8 @@ class DockerBackend(Backend):
         home = _home(settings.cache, self._engine)
         self._lease = Lease(self._engine, home)
         self._images = ImageCache(self._engine, home, settings.max_image_gb * 2**30)
-        self._janitor = Janitor()
-        host = Host(self._engine, self._lease, self._janitor, settings)
+        self._remover = Remover()
+        host = Host(self._engine, self._lease, self._remover, settings)
         self._watch = DiskWatch(host)
         self._recipes = Recipes(host, self._watch, self._images, home / "surveys")
 
@@ -73,12 +72,12 @@ class DockerBackend(Backend):
     def free_cache(self) -> None:
         """Remove those images, but for any in use. Do it before the cache folder, which lists them, goes."""
         self.sweep()
-        self._janitor.wait()
+        self._remover.wait()
         self._images.shrink(0)
 
     def close(self) -> None:
         self._watch.close()
-        self._janitor.wait()
+        self._remover.wait()
         self._lease.close()
         self._engine.close()
 

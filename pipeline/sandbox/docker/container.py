@@ -15,9 +15,8 @@ from requests import HTTPError, Response
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.attachment import Attachment
 from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults, explain
-from probe_resume.pipeline.sandbox.docker.image import Image
-from probe_resume.pipeline.sandbox.docker.janitor import Janitor
-from probe_resume.pipeline.sandbox.docker.lease import RUN_LABEL, Lease, remove_image
+from probe_resume.pipeline.sandbox.docker.image_cache import Image
+from probe_resume.pipeline.sandbox.docker.lease import RUN_LABEL, Lease, Remover, remove_image
 from probe_resume.pipeline.sandbox.interface import Resource
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 
@@ -34,7 +33,7 @@ class Host:
 
     engine: Engine
     lease: Lease
-    janitor: Janitor
+    remover: Remover
     limits: SandboxSettings
 
 
@@ -143,7 +142,7 @@ class Container(Resource):
     def close(self) -> None:
         image, self._image = self._image, None
         if image:
-            self._host.janitor.do(lambda: self._remove(image))
+            self._host.remover.do(lambda: self._remove(image))
 
     def _remove(self, image: Image) -> None:
         with image, suppress(HarnessFault), engine_faults("remove a container"):  # the lease covers it

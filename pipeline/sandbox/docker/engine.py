@@ -1,5 +1,6 @@
-"""The connection to a Docker engine, and what its failures mean to us."""
+"""The connection to a Docker engine, its pulls, and what its failures mean to us."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,14 +9,19 @@ from typing import Any
 import docker
 from docker.errors import APIError, DockerException, NotFound
 from docker.transport.unixconn import UnixHTTPAdapter, UnixHTTPConnectionPool
+from tqdm import tqdm
 from urllib3.exceptions import HTTPError
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
+from probe_resume.pipeline.sandbox.images.backoff import pull_patiently
+from probe_resume.pipeline.sandbox.interruption import check_interruption
 
 _SECONDS_TO_GREET = 30
 _SECONDS_TO_ANSWER = 1800  # an engine is silent while it commits gigabytes
 _LEAST_FREE_BYTES = 32 * 2**20
 _FAILURES = (DockerException, HTTPError, OSError)
+_WRONG_PLATFORM = re.compile(r"no matching manifest|no match for platform")
+_USUAL_PLATFORM = "linux/amd64"  # most benchmark images have no other, and Arm engines can emulate it
 
 
 class Engine:
@@ -74,3 +80,33 @@ def explain(error: BaseException) -> str:
     while not isinstance(error, APIError) and (cause := error.__cause__ or error.__context__):
         error = cause
     return str(error.explanation or error) if isinstance(error, APIError) else str(error)
+
+
+def pull(engine: Engine, reference: str) -> None:
+    """With a progress bar."""
+
+    def attempt() -> str | None:
+        complaint = _try_to_pull(engine, reference, None)
+        if complaint and _WRONG_PLATFORM.search(complaint):
+            return _try_to_pull(engine, reference, _USUAL_PLATFORM)
+        return complaint
+
+    pull_patiently(reference, attempt)
+
+
+def _try_to_pull(engine: Engine, reference: str, platform: str | None) -> str | None:
+    """The complaint, if it fails."""
+    complaint: str | None = None
+    layers: dict[str, dict[str, int]] = {}
+    with tqdm(desc=f"Pulling {reference}", unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        try:
+            for event in engine.api.pull(reference, stream=True, decode=True, platform=platform):
+                check_interruption()
+                complaint = event.get("error", complaint)
+                if event.get("status") == "Downloading":
+                    layers[event["id"]] = event["progressDetail"]
+                    bar.total = sum(layer.get("total", 0) for layer in layers.values())
+                    bar.update(sum(layer.get("current", 0) for layer in layers.values()) - bar.n)
+        except APIError as error:
+            return explain(error)
+    return complaint

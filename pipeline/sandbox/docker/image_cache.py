@@ -2,20 +2,56 @@
 
 import fcntl
 import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Self
 
 from docker.errors import APIError
 from filelock import FileLock
 
 from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import Plain, digest
-from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults
-from probe_resume.pipeline.sandbox.docker.image import Image
-from probe_resume.pipeline.sandbox.docker.pulling import pull
+from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults, pull
 
 _REPOSITORY = "probe-resume-cache"
+
+
+class Image:
+    """An image that lasts for as long as something needs it.
+
+    It is made with one holder. When the last lets go, `drop` is called, and then the parent is let go.
+    """
+
+    def __init__(self, image_id: str, key: str, parent: "Image | None", drop: Callable[[], object]) -> None:
+        self.id = image_id
+        self.key = key  # names its content; unlike the id, it is the same after a rebuild
+        self._parent = parent.hold() if parent else None
+        self._drop = drop
+        self._holders = 1
+        self._lock = threading.Lock()
+
+    def hold(self) -> Self:
+        with self._lock:
+            self._holders += 1
+        return self
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if self._holders:
+                return
+        self._drop()
+        if self._parent:
+            self._parent.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
 class _Record(Plain):
@@ -135,9 +171,7 @@ class ImageCache:
         return [_Record.model_validate_json(text) for _, text in sorted(dated)]
 
     def _write(self, record: _Record) -> None:
-        partial = self._path(record.reference, "partial")
-        partial.write_text(record.model_dump_json(), encoding="utf-8")
-        partial.replace(self._path(record.reference, "json"))
+        write_whole(self._path(record.reference, "json"), record.model_dump_json().encode())
 
     def _path(self, reference: str, suffix: str) -> Path:
         return self._folder / f"{digest(reference)}.{suffix}"

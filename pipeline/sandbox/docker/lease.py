@@ -1,24 +1,23 @@
 """Marks what a run has in the engine, so that it can be removed when the run ends, however it ends.
 
-Each container and snapshot is labelled with the path of a folder that its run keeps locked. The
-kernel drops that lock when the run dies.
+Each container and snapshot is labelled with the path of a folder that its run keeps locked.
 """
 
-import fcntl
 import os
-import secrets
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from docker.errors import APIError
-from filelock import FileLock
 
 from probe_resume.pipeline.core.cache import remove
 from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.scratch import LockedFolder, abandoned
 from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults
-from probe_resume.pipeline.sandbox.layers.store import is_in_use
 
 RUN_LABEL = "probe-resume.run"  # empty on cached images, which belong to no run
+_MAX_AT_ONCE = 8
 
 
 class Lease:
@@ -28,15 +27,11 @@ class Lease:
         self._engine = engine
         self._runs = home / "runs"
         self._runs.mkdir(exist_ok=True)
-        self._sweep_lock = FileLock(home / "sweep.lock")
-        self.folder = self._runs / secrets.token_hex(4)  # also for scratch files
-        with self._sweep_lock:
-            self.folder.mkdir()
-            self._alive: int | None = os.open(self.folder, os.O_RDONLY)
-            fcntl.flock(self._alive, fcntl.LOCK_EX)
+        self._locked = LockedFolder(self._runs)
+        self.folder = self._locked.path  # also for scratch files
 
     def labels(self) -> dict[str, str]:
-        if self._alive is None:
+        if self._locked.closed:
             raise HarnessFault("the backend was closed")
         return {RUN_LABEL: str(self.folder)}
 
@@ -47,21 +42,17 @@ class Lease:
             api = self._engine.api
             labelled = [*api.containers(all=True, filters=filters), *api.images(all=True, filters=filters)]
             runs = {Path(label) for item in labelled if (label := item["Labels"][RUN_LABEL])}
-            with self._sweep_lock:
-                ours = [run for run in {*runs, *self._runs.iterdir()} if os.access(run.parent, os.W_OK)]
-                dead = [run for run in ours if not is_in_use(run)]
-            for run in dead:
+            ours = [run for run in {*runs, *self._runs.iterdir()} if os.access(run.parent, os.W_OK)]
+            for run in abandoned(ours):
                 self._remove_all_of(run)
                 if run.parent == self._runs:
                     remove(run)
 
     def close(self) -> None:
-        alive, self._alive = self._alive, None
-        if alive is not None:
+        if not self._locked.closed:
             with suppress(HarnessFault), engine_faults("clean up"):  # the next sweep will
                 self._remove_all_of(self.folder)
-            remove(self.folder)
-            os.close(alive)
+            self._locked.close()
 
     def _remove_all_of(self, run: Path) -> None:
         api, filters = self._engine.api, {"label": f"{RUN_LABEL}={run}"}
@@ -81,3 +72,31 @@ def remove_image(engine: Engine, reference: str) -> bool:
     except APIError as error:
         return error.status_code == 404
     return True
+
+
+class Remover:
+    """Removes containers in the background, since that takes nearly as long as starting one."""
+
+    def __init__(self) -> None:
+        self._working = 0
+        self._changed = threading.Condition()
+
+    def do(self, removal: Callable[[], None]) -> None:
+        """Returns at once, unless there is a backlog."""
+
+        def work() -> None:
+            try:
+                removal()
+            finally:
+                with self._changed:
+                    self._working -= 1
+                    self._changed.notify_all()
+
+        with self._changed:
+            self._changed.wait_for(lambda: self._working < _MAX_AT_ONCE)
+            self._working += 1
+        threading.Thread(target=work, name="remover").start()
+
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._working)

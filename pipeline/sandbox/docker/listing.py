@@ -14,7 +14,7 @@ from contextlib import closing
 
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
-from probe_resume.pipeline.sandbox.docker.image import Image
+from probe_resume.pipeline.sandbox.docker.image_cache import Image
 from probe_resume.pipeline.sandbox.docker.writing import WHITEOUT_PREFIX
 from probe_resume.pipeline.sandbox.interface import Change, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption

@@ -12,7 +12,7 @@ from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
-from probe_resume.pipeline.sandbox.docker.image import Image
+from probe_resume.pipeline.sandbox.docker.image_cache import Image
 from probe_resume.pipeline.sandbox.docker.listing import Listing
 from probe_resume.pipeline.sandbox.docker.reading import Reader
 from probe_resume.pipeline.sandbox.docker.writing import Edits, plan_edits

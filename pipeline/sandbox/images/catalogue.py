@@ -9,6 +9,7 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.sandbox.images.source import Delivery, ImageConfig, Source
 from probe_resume.pipeline.sandbox.images.unpacking import BadLayer, unpack_layer
@@ -44,8 +45,7 @@ class Catalogue:
             if obstacle := source.obstacle():
                 raise InputError(obstacle)
             record = self._unpack(name, source)
-            path.with_suffix(".partial").write_text(record.model_dump_json(), encoding="utf-8")
-            path.with_suffix(".partial").replace(path)
+            write_whole(path, record.model_dump_json().encode())
             return record.config
 
     def layers(self, config: ImageConfig) -> tuple[Path, ...]:

@@ -1,9 +1,7 @@
 """Where layers live: cached ones for good, and scratch ones while something uses them."""
 
-import fcntl
 import itertools
 import os
-import secrets
 import subprocess
 import threading
 from collections import Counter
@@ -11,9 +9,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from filelock import FileLock
-
 from probe_resume.pipeline.core.cache import cached, remove
+from probe_resume.pipeline.core.scratch import LockedFolder, abandoned
 
 _MAX_WAITING_DELETIONS = 32
 
@@ -29,14 +26,10 @@ class LayerStore:
         self._users: Counter[Path] = Counter()
         self._lock = threading.Lock()
         self._numbers = itertools.count()
-        self._janitor = ThreadPoolExecutor(1, "janitor")
+        self._remover = ThreadPoolExecutor(1, "remover")
         self._room_in_queue = threading.Semaphore(_MAX_WAITING_DELETIONS)
-        # The kernel drops this lock when we die, however we die. That is how `sweep` knows.
-        with FileLock(self.root / "sweep.lock"):
-            self.scratch = self.root / f"run-{secrets.token_hex(4)}"
-            self.scratch.mkdir()
-            self._alive = os.open(self.scratch, os.O_RDONLY)
-            fcntl.flock(self._alive, fcntl.LOCK_EX)
+        self._locked = LockedFolder(self.root, "run-")
+        self.scratch = self._locked.path
         self.give(self.scratch)
 
     def layer(self, key: str, fill: Callable[[Path], object]) -> Path:
@@ -89,38 +82,16 @@ class LayerStore:
 
         self._room_in_queue.acquire()
         try:
-            self._janitor.submit(work)
+            self._remover.submit(work)
         except RuntimeError:  # the store is closed
             work()
 
-    def sweep(self) -> None:
-        sweep_layers(self.root)
+    def sweep(self, before_removing: Callable[[Path], object] = lambda _: None) -> None:
+        """Delete the scratch folders of dead processes."""
+        for scratch in abandoned(self.root.glob("run-*")):
+            before_removing(scratch)
+            remove(scratch)
 
     def close(self) -> None:
-        self._janitor.shutdown()
-        remove(self.scratch)
-        if self._alive >= 0:
-            os.close(self._alive)
-            self._alive = -1
-
-
-def sweep_layers(root: Path) -> None:
-    """Delete the scratch folders of dead processes."""
-    with FileLock(root / "sweep.lock"):
-        dead = [scratch for scratch in root.glob("run-*") if not is_in_use(scratch)]
-    for scratch in dead:
-        remove(scratch)
-
-
-def is_in_use(scratch: Path) -> bool:
-    try:
-        descriptor = os.open(scratch, os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    finally:
-        os.close(descriptor)
-    return False
+        self._remover.shutdown()
+        self._locked.close()

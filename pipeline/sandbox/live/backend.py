@@ -7,7 +7,7 @@ import sys
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.sandbox.interface import Wrecked
 from probe_resume.pipeline.sandbox.layers.recipes import bare_root
-from probe_resume.pipeline.sandbox.layers.store import LayerStore, is_in_use
+from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.live.cgroups import cgroup_name, remove_cgroups, remove_when_we_end
 from probe_resume.pipeline.sandbox.live.sandbox import FilesSnapshot
 from probe_resume.pipeline.sandbox.local.backend import LocalBackend
@@ -50,10 +50,7 @@ class LiveBackend(LocalBackend):
             raise InputError(f"Live forks do not work here ({fault}). {_INSTALL} {_OTHER_NEEDS}") from fault
 
     def sweep(self) -> None:
-        for scratch in self._host.store.root.glob("run-*"):
-            if not is_in_use(scratch):
-                remove_cgroups(cgroup_name(scratch))
-        super().sweep()
+        self._host.store.sweep(lambda scratch: remove_cgroups(cgroup_name(scratch)))
 
     def close(self) -> None:
         super().close()

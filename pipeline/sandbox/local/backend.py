@@ -17,8 +17,8 @@ from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.local.bubblewrap import UNPRIVILEGED_USER
 from probe_resume.pipeline.sandbox.local.sandbox import Host, LocalSnapshot
 from probe_resume.pipeline.sandbox.local.watchdog import Watchdog
+from probe_resume.pipeline.sandbox.prepare import run_setup_script
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
-from probe_resume.pipeline.sandbox.setup_script import run_setup_script
 
 _ALLOW_NAMESPACES = (
     "It needs unprivileged user namespaces. On Ubuntu 24.04 and later, allow them with `sudo sysctl "

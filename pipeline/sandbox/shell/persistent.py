@@ -9,7 +9,6 @@ from collections.abc import Callable
 from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.shell.channel import Channel
-from probe_resume.pipeline.sandbox.shell.output import Output
 
 TIMED_OUT = 124  # as timeout(1) reports it
 _SECONDS_TO_ACCEPT = 60
@@ -18,6 +17,52 @@ _SECONDS_TO_REPLACE = 30
 _SECONDS_BETWEEN_CHECKS = 0.25
 _MAX_DEATHS = 5  # during one command
 _NEEDS_ESCAPE = re.compile(rb"[^ -~]|['\\]")
+_MARKER = re.compile(rb"\0(stopped|died|[0-9a-f]{24})(?: (\d{1,3}))?\0")
+# An interactive bash says this whenever a signal ends its child, since it has no terminal to restore.
+_NO_TERMINAL = re.compile(rb"bash: \[\d+: \d+ \(\d+\)\] tcsetattr: Inappropriate ioctl for device\n")
+_LONGEST_MARKER = 96
+
+
+class _Output:
+    """Collects a command's output in bounded memory, and finds the shell's markers in it."""
+
+    def __init__(self, nonce: str, limit: int) -> None:
+        self.exit_code: int | None = None
+        self.stop_confirmed = False
+        self.deaths = 0  # of the worker shell
+        self._nonce = nonce.encode()
+        self._half = limit // 2
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._undecided = b""  # may be the first part of a marker
+        self._total = 0
+
+    def feed(self, data: bytes) -> None:
+        data = _MARKER.sub(self._note, _NO_TERMINAL.sub(b"", self._undecided + data))
+        self._undecided = data[-_LONGEST_MARKER:]
+        self._keep(data[:-_LONGEST_MARKER])
+
+    def _note(self, marker: re.Match[bytes]) -> bytes:
+        self.stop_confirmed |= marker[1] == b"stopped"
+        self.deaths += marker[1] == b"died"
+        if marker[1] == self._nonce and marker[2] and self.exit_code is None:
+            self.exit_code = int(marker[2])
+        return b""
+
+    def finish(self) -> tuple[str, bool]:
+        """The text, and whether its middle is left out."""
+        self._keep(self._undecided)
+        self._undecided = b""
+        omitted = self._total - len(self._head) - len(self._tail)
+        gap = f"\n[... {omitted} bytes left out ...]\n".encode() if omitted else b""
+        return (self._head + gap + self._tail).decode(errors="replace"), omitted > 0
+
+    def _keep(self, data: bytes) -> None:
+        self._total += len(data)
+        room = self._half - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        del self._tail[: max(0, len(self._tail) - self._half)]
 
 
 class PersistentShell:
@@ -31,7 +76,7 @@ class PersistentShell:
 
     def run(self, command: str, timeout: float, max_output: int = MAX_OUTPUT_BYTES) -> CommandResult:
         nonce = secrets.token_hex(12)
-        output = Output(nonce, max_output)
+        output = _Output(nonce, max_output)
         # A line of its own, so that it is still read after an interrupt.
         self._end_line = b'\n\\__pr_end "$?" %s\n' % nonce.encode()
         if fault := self._fault():
@@ -51,7 +96,7 @@ class PersistentShell:
         if not (self._usable and self._channel.send(lines, _SECONDS_TO_ACCEPT)):
             raise self._lost("the shell takes no more commands")
 
-    def _stop(self, output: Output) -> None:
+    def _stop(self, output: _Output) -> None:
         def idle() -> bool:
             return output.stop_confirmed and output.exit_code is not None
 
@@ -62,7 +107,7 @@ class PersistentShell:
             if not self._read_until(output, _SECONDS_TO_REPLACE, idle):
                 raise self._lost("the shell did not recover from a time-out")
 
-    def _read_until(self, output: Output, timeout: float, done: Callable[[], bool]) -> bool:
+    def _read_until(self, output: _Output, timeout: float, done: Callable[[], bool]) -> bool:
         deadline = time.monotonic() + timeout
         while not done():
             if (left := deadline - time.monotonic()) <= 0:

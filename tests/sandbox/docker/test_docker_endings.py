@@ -20,7 +20,7 @@ settings = SandboxSettings.model_validate_json(sys.argv[1])
 base = open_backend(settings).base(ImageEnvironment(image=settings.base_image))
 sandbox = base.fork()
 fork = sandbox.snapshot().fork({"/etc/issue": None})
-base.root.host.janitor.wait()
+base.root.host.remover.wait()
 with sandbox.container.paused():
     print("ready", flush=True)
     fork.shell.run("sleep 300", 300)
@@ -60,14 +60,14 @@ def test_a_sweep_spares_another_machines_run(engine, own_settings, own_backend):
 
 def test_snapshots_go_with_their_last_fork_and_the_rest_with_the_backend(engine, own_settings, own_backend):
     base = own_backend.base(ImageEnvironment(image=own_settings.base_image))
-    janitor = base.root.host.janitor
+    remover = base.root.host.remover
     with base, base.fork() as forgotten:
         with forgotten.snapshot() as snapshot:
             fork = snapshot.fork()
-        janitor.wait()
+        remover.wait()
         assert left_by(engine, own_settings) == [2, 1]
         fork.close()
-        janitor.wait()
+        remover.wait()
         assert left_by(engine, own_settings) == [1, 0]
         own_backend.close()
         assert left_by(engine, own_settings) == [0, 0]
