@@ -1,9 +1,18 @@
-"""The half of a task row that no agent may see."""
+"""The half of a task row that no agent may see.
 
-from typing import Literal
+Every key has `reference_patch`, `takes_patches` (a patch alone can be graded) and `grader`. That raises
+Ungradable where the key alone shows that nothing can be graded. Its `timeout` bounds a run of the tests;
+with None, the reference's time sets the limit. Graders import the keys, so each key imports its own late.
+"""
 
-from probe_resume.pipeline.core.errors import ExclusionReason
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from probe_resume.pipeline.core.errors import ExclusionReason, Ungradable
 from probe_resume.pipeline.core.plain import Plain
+
+if TYPE_CHECKING:
+    from probe_resume.graders.grader import Grader
+    from probe_resume.pipeline.sandbox.interface import Snapshot
 
 
 class ListedTests(Plain):
@@ -20,6 +29,12 @@ class ListedTests(Plain):
     eval_script: str | None = None
     log_parser: str | None = None
     eval_type: Literal["pass_and_fail", "fail_only"] = "pass_and_fail"
+    takes_patches: ClassVar[bool] = True
+
+    def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
+        from probe_resume.graders.listed import ListedGrader
+
+        return ListedGrader(self, base, initial, timeout)
 
 
 class ProTests(Plain):
@@ -34,6 +49,12 @@ class ProTests(Plain):
     selected_tests: tuple[str, ...]
     run_script: bytes
     parser: bytes
+    takes_patches: ClassVar[bool] = True
+
+    def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
+        from probe_resume.graders.pro import ProGrader
+
+        return ProGrader(self, base, initial, timeout)
 
 
 class HarborVerifier(Plain):
@@ -45,12 +66,22 @@ class HarborVerifier(Plain):
     verifier_env: dict[str, str] = {}
     solution_env: dict[str, str] = {}
     timeout: float | None = None
+    reference_patch: ClassVar[bytes] = b""
 
     @property
     def fixes_repository(self) -> bool:
         """Made from a fix commit, like Pro V2 and Harbor's SWE-bench tasks, with tests in the repository."""
         lists_tests = b'"fail_to_pass"' in self.tests.get("config.json", b"").lower()
         return lists_tests or "test_patch.patch" in self.tests
+
+    @property
+    def takes_patches(self) -> bool:
+        return self.fixes_repository
+
+    def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
+        from probe_resume.graders.harbor import HarborGrader
+
+        return HarborGrader(self, base, initial, timeout)
 
 
 class Unsupported(Plain):
@@ -59,6 +90,11 @@ class Unsupported(Plain):
     kind: Literal["unsupported"] = "unsupported"
     reason: ExclusionReason
     detail: str
+    reference_patch: ClassVar[bytes] = b""
+    takes_patches: ClassVar[bool] = False
+
+    def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
+        raise Ungradable(self.reason, self.detail)
 
 
 AnswerKey = ListedTests | ProTests | HarborVerifier | Unsupported

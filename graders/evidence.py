@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from probe_resume.pipeline.core.records import Grade
+
 MAX_LINE = 300
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # What systems and tools say when there is no route or resolver. A refused connection is left out:
@@ -19,6 +21,30 @@ _ERROR = re.compile(r"^E\s+\S|^[\w.]*(?:Error|Exception)\b|\b(?:error|fatal|pani
 # The heading of one test's failure in pytest, SymPy and unittest.
 _HEADING = re.compile(r"_+ (.*[^_ ].*) _+$|(?:ERROR|FAIL): (\w+ \(.*)")
 _SOURCE_LINE = re.compile(r"\s*>?\s*(?:#|raise |except |assert |if |def |class )")
+_STOPPED = re.compile(r"\b(?:Killed|Terminated|SIGKILL|SIGTERM|KeyboardInterrupt|MemoryError)\b")
+_NO_FILE = re.compile(r"No such file|No module named|not found")
+
+
+def was_stopped(grade: Grade, log: str) -> bool:
+    """Did a kill or a cap end the tests?"""
+    if grade.resolved or grade.reason in ("tests_timed_out", "wrecked"):
+        return not grade.resolved
+    return any(map(_STOPPED.search, _lines_about(log, grade.failures)))
+
+
+def may_be_disturbed(grade: Grade, log: str) -> bool:
+    """Did the tests go missing, die, hang or find no file? The machine can cause that as well as a patch."""
+    if grade.resolved or grade.reason == "tampered":
+        return False
+    statuses = grade.fail_to_pass | grade.pass_to_pass
+    if not grade.failures or any(statuses.get(name) == "missing" for name in grade.failures):
+        return True
+    return was_stopped(grade, log) or any(map(_NO_FILE.search, _lines_about(log, grade.failures)))
+
+
+def quoting(message: str, log: str, failures: Sequence[str]) -> str:
+    line = telling_line(log, failures)
+    return f"{message} Log: {line}" if line else message
 
 
 def network_line(log: str, failures: Sequence[str]) -> str | None:

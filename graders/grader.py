@@ -1,20 +1,36 @@
-"""What all graders share. A format says only how to run its tests and judge them."""
+"""What all graders share: validation, time limits, and a control run before a candidate is blamed.
 
+A format says only how to run its tests and judge them.
+"""
+
+import logging
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from probe_resume.graders.answer_key import AnswerKey
 from probe_resume.graders.candidate import Candidate
+from probe_resume.graders.evidence import may_be_disturbed, quoting, was_stopped
 from probe_resume.graders.patches.apply import apply_patch, key_files
 from probe_resume.graders.patches.diff import diff_states
 from probe_resume.graders.patches.parse import BadPatch
+from probe_resume.graders.validation import validated_reference
+from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import Files, Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.interruption import check_interruption
+from probe_resume.pipeline.sandbox.settings import SandboxSettings
+
+LONGEST_TEST_SECONDS = 1800.0  # the SWE-bench harness's limit
+SHORTEST_TEST_SECONDS = 60.0
+_TIMES_THE_REFERENCE = 20
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,42 +47,87 @@ def unresolved(reason: str, detail: str, log: str = "") -> Graded:
 
 
 class Grader(ABC):
-    """Grades one task. `reference` is the validated reference run's Grade, or None without validation."""
+    """Grades one task, from any number of threads. `AnswerKey.grader` makes one."""
 
-    def __init__(self, key: AnswerKey, base: Snapshot, initial: Snapshot, timeout: float) -> None:
+    def __init__(self, key: AnswerKey, base: Snapshot, initial: Snapshot, timeout: float | None) -> None:
         self._key = key
         self.base = base
         self.initial = initial
-        self.timeout = timeout
+        self.timeout = timeout or LONGEST_TEST_SECONDS  # for a whole run, with its set-up
+        self.reference: Grade | None = None  # the reference's grade, once the task is validated
+        self._has_fixed_timeout = timeout is not None
+        self._validating = threading.Lock()
 
     @abstractmethod
-    def run_tests(self, candidate: Candidate, reference: Grade | None) -> Graded:
-        """Run the hidden tests in `candidate.fork(...)` and judge them. May raise Wrecked."""
+    def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
+        """Run the hidden tests once in `candidate.fork(...)` and judge them. May raise Wrecked.
+
+        `limit` is in seconds from the first test, and holds besides `self.timeout`.
+        """
 
     @abstractmethod
-    def grade_reference(self) -> Graded:
-        """Grade the task's own solution. Raises Ungradable where the key itself is broken."""
+    def run_reference(self) -> Graded:
+        """Run them once on the task's own solution. Raises Ungradable where the key itself is broken."""
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self._key.reference_patch.strip())
+
+    def tests_began(self, log: str) -> bool:
+        """False where a run's `limit` may have been spent on a build."""
+        return True
+
+    def check_verifier(self) -> None:  # noqa: B027
+        """Raise Ungradable where the tests cannot start whatever the answer. Stands in for validation."""
 
     @cached_property
     def identity(self) -> str:
         """Changes with anything that could change a verdict."""
-        return digest(self._key, self.initial.identity, float(self.timeout), code_digest())
+        return digest(self._key, self.initial.identity, self.timeout, self._has_fixed_timeout, code_digest())
 
-    def grade_state(self, state: Snapshot, reference: Grade | None) -> Graded:
-        return self.guarded(lambda: self.run_tests(Candidate(self.initial, state), reference))
+    def validate(self, cache: Path, repeats: int, limits: SandboxSettings) -> None:
+        """Raises Ungradable, or sets `reference`. With no `repeats`, only the verifier is checked."""
+        if not repeats:
+            self.check_verifier()
+            return
+        caps = (limits.max_memory_mb, limits.max_disk_mb, limits.max_processes)
+        entry = cache / "validations" / f"{digest(self.identity, repeats, caps)}.json"
+        with self._validating:
+            self.reference = validated_reference(self, entry, repeats)
 
-    def grade_unpatched(self, reference: Grade | None) -> Graded:
-        return self.guarded(lambda: self.run_tests(Candidate(self.initial), reference))
+    def grade_state(self, state: Snapshot) -> Graded:
+        return self._grade(Candidate(self.initial, state))
 
-    def grade_patch(self, patch: bytes, reference: Grade | None) -> Graded:
+    def grade_patch(self, patch: bytes) -> Graded:
         if not patch.strip():
             return unresolved("empty_patch", "The patch is empty.")
         try:
             applied = apply_patch(patch, self.initial)
         except BadPatch as problem:
             return unresolved("bad_patch", str(problem))
-        candidate = Candidate(self.initial, files=applied.files)
-        return self.guarded(lambda: self.run_tests(candidate, reference)).amended(repairs=applied.repairs)
+        return self._grade(Candidate(self.initial, files=applied.files)).amended(repairs=applied.repairs)
+
+    def grade_reference(self) -> Graded:
+        graded = self.guarded(self.run_reference)
+        if may_be_disturbed(graded.grade, graded.log):
+            graded = self.guarded(self.run_reference)
+        if was_stopped(graded.grade, graded.log) or (self.reference and not graded.grade.resolved):
+            raise _failed_control(graded)
+        return graded
+
+    def grade_unpatched(self, reference: Grade | None = None) -> Graded:
+        """For validation, which has only just run the reference, so there is no control."""
+        run = partial(self.run_tests, Candidate(self.initial), reference, self._limit_by(reference))
+        graded = self.guarded(run)
+        return self.guarded(run) if may_be_disturbed(graded.grade, graded.log) else graded
+
+    @contextmanager
+    def reference_state(self) -> Iterator[Snapshot]:
+        """The start with the task's own solution, and no hidden tests. Raises Ungradable if it has none."""
+        if not self.has_reference:
+            raise Ungradable("invalid_task", "The task has no reference solution.")
+        with self._solved_state() as state:
+            yield state
 
     def diff(self, state: Snapshot) -> bytes:
         """The repository's changes since the start, as a git patch."""
@@ -76,14 +137,64 @@ class Grader(ABC):
         """The whole files that one of the key's own patches makes. `name` is for the message."""
         return key_files(patch, name, self.initial)
 
-    def guarded(self, grade: Callable[[], Graded]) -> Graded:
-        """Time a grading. A sandbox that the candidate wrecks counts against the candidate."""
-        started = time.monotonic()
+    def guarded(self, run: Callable[[], Graded]) -> Graded:
+        """Time a run. A sandbox that is wrecked counts against what ran in it."""
         try:
-            graded = grade()
-        except Wrecked as problem:
-            graded = unresolved("wrecked", f"The tests could not run: {problem}")
-        return graded.amended(seconds=round(time.monotonic() - started, 3))
+            return _timed(run)
+        except HarnessFault as fault:
+            _logger.info("Running the tests again after a fault: %s", fault)
+            return _timed(run)
+
+    def _solved_state(self) -> Snapshot:
+        with self.initial.fork(self.key_files(self._key.reference_patch, "reference patch")) as sandbox:
+            return sandbox.snapshot()
+
+    def _grade(self, candidate: Candidate) -> Graded:
+        limit = self._limit_by(self.reference)
+        graded = self.guarded(partial(self.run_tests, candidate, self.reference, limit))
+        if not may_be_disturbed(graded.grade, graded.log):
+            return graded
+        _logger.info("Running a control, and then the candidate again: %s", graded.grade.detail)
+        now = self._limit_by(self._control())  # the machine may be busier than during validation
+        # Twice the time, since a build that was not told from the tests may have taken most of it.
+        limit = max(2 * limit, now) if limit and now and self.tests_began(graded.log) else None
+        return self.guarded(partial(self.run_tests, candidate, self.reference, limit))
+
+    def _control(self) -> Grade | None:
+        """The reference's grade as things are now. Raises HarnessFault where it shows them to be wrong."""
+        if not self.has_reference:
+            return None
+        try:
+            control = self.guarded(self.run_reference)
+        except Ungradable as problem:
+            if self.reference:
+                raise HarnessFault(f"The reference passed validation, but fails now. {problem}") from problem
+            return None  # it was never known to work, so it shows nothing
+        if not control.grade.resolved and (self.reference or may_be_disturbed(control.grade, control.log)):
+            raise _failed_control(control)
+        return control.grade
+
+    def _limit_by(self, reference: Grade | None) -> float | None:
+        """Tests hang if they take far longer than the reference's do."""
+        if self._has_fixed_timeout or reference is None:
+            return None
+        return max(SHORTEST_TEST_SECONDS, round(_TIMES_THE_REFERENCE * reference.seconds))
+
+
+def _timed(run: Callable[[], Graded]) -> Graded:
+    started = time.monotonic()
+    try:
+        graded = run()
+    except Wrecked as problem:
+        graded = unresolved("wrecked", f"The tests could not run: {problem}")
+    check_interruption()  # the signal that stops us may have ended the tests too
+    return graded.amended(seconds=round(time.monotonic() - started, 3))
+
+
+def _failed_control(control: Graded) -> HarnessFault:
+    grade = control.grade
+    message = f"Even the reference solution does not pass here, so there is no verdict: {grade.detail}"
+    return HarnessFault(quoting(message, control.log, grade.failures))
 
 
 @cache

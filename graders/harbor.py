@@ -25,7 +25,7 @@ _MAX_LOG_BYTES = 16 * 2**20
 
 
 class HarborGrader(Grader):
-    def __init__(self, key: HarborVerifier, base: Snapshot, initial: Snapshot, timeout: float) -> None:
+    def __init__(self, key: HarborVerifier, base: Snapshot, initial: Snapshot, timeout: float | None) -> None:
         super().__init__(key, base, initial, timeout)
         self._harbor = key
         scripts = b"\n".join(key.tests.get(name, b"") for name in ("test.sh", "config.json"))
@@ -35,20 +35,25 @@ class HarborGrader(Grader):
             _folder("/tests", key.tests) | {_TEST_LOG: Entry()},
         )
         self._solution_files = cache(self._written_by_solution)
-        self._own_reference = cache(self.grade_reference)
+        self._own_reference = cache(lambda: self.guarded(self.run_reference))
 
     @cached_property
     def identity(self) -> str:
         """A task that is excluded for want of its processes is gradable on a backend that forks them."""
         return digest(super().identity, type(self.initial).__name__)
 
-    def grade_reference(self) -> Graded:
-        if "solve.sh" not in self._harbor.solution:
+    @property
+    def has_reference(self) -> bool:
+        return "solve.sh" in self._harbor.solution
+
+    def run_reference(self) -> Graded:
+        if not self.has_reference:
             detail = "It has no solution/solve.sh to validate it with. To run it anyway, use --no-validate."
             raise Ungradable("invalid_task", detail)
-        return self.guarded(self._graded_solution)
+        return self._graded_solution()
 
-    def run_tests(self, candidate: Candidate, reference: Grade | None) -> Graded:
+    def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
+        """There is no telling when a verifier's first test starts, so `limit` is not used."""
         graded = self._graded(candidate, harbor_reset.undo(self._harbor, candidate, self._solution_files))
         lost = candidate.state.lost_processes if candidate.state else ()
         if graded.grade.resolved:
@@ -57,7 +62,7 @@ class HarborGrader(Grader):
             self._require_working_verifier()
         if not lost:
             return graded
-        if reference is None and "solve.sh" in self._harbor.solution:
+        if reference is None and self.has_reference:
             self._own_reference()  # raises where the task cannot be solved without them
         return graded.amended(
             detail=f"{graded.grade.detail} These were running, but not in the fork: {some(lost)}"
@@ -98,6 +103,10 @@ class HarborGrader(Grader):
             _require_reward(graded, "the reference solution")
         return graded
 
+    def _solved_state(self) -> Snapshot:
+        with self._solved({}) as (sandbox, _):
+            return sandbox.snapshot()
+
     def _passes_without_a_fork(self) -> bool:
         with self._solved(self._verifier_files) as (sandbox, _):
             return self._verify(sandbox).grade.resolved
@@ -113,7 +122,7 @@ class HarborGrader(Grader):
             yield sandbox, _log(sandbox, _SOLUTION_LOG) + stopped
 
     def _written_by_solution(self) -> Files:
-        if "solve.sh" not in self._harbor.solution:
+        if not self.has_reference:
             return {}
         try:
             with self._solved({}) as (sandbox, _), sandbox.snapshot() as state:
@@ -133,7 +142,7 @@ class HarborGrader(Grader):
 
     def _require_working_verifier(self) -> None:
         """A missing reward is the agent's doing only if a state that it never touched gets one."""
-        if "solve.sh" in self._harbor.solution:
+        if self.has_reference:
             _require_reward(self._own_reference(), "the reference solution")
         else:
             _require_reward(self._graded(Candidate(self.initial), {}), "the untouched start")
@@ -144,7 +153,9 @@ def _require_reward(graded: Graded, state: str) -> None:
         detail = f"There is no reward even for {state}. {graded.grade.detail}"
         offline = network_line(graded.log, ())
         line = offline or telling_line(graded.log, ())
-        raise Ungradable("network" if offline else "invalid_task", detail + (f" Log: {line}" if line else ""))
+        raise Ungradable(
+            "network" if offline else "invalid_task", detail + (f" Log: {line}" if line else ""), graded.log
+        )
 
 
 def _folder(place: str, files: Mapping[str, bytes]) -> dict[str, Entry | None]:

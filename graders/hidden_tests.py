@@ -11,7 +11,7 @@ from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.channel.host import Channel, Heard
 from probe_resume.graders.ids import doctest_files, files_of
 from probe_resume.graders.reset import Reset, reset_paths
-from probe_resume.graders.script import Script
+from probe_resume.graders.script import Alarm, Script
 from probe_resume.pipeline.sandbox.interface import CommandResult, Entry, Files, Sandbox, Snapshot
 
 MAX_LOG_BYTES = 64 * 2**20
@@ -25,7 +25,7 @@ _FRESH_TEMP = "if [[ ${TMPDIR:-/tmp} != /tmp ]]; then export TMPDIR=/tmp; fi\n"
 class Run:
     log: str
     reset: tuple[str, ...]
-    timed_out: bool
+    timed_out: float  # the limit that it ran past, or 0
     exit_code: int = 0
     test_output: str = ""  # the log without the set-up
     heard: Heard = field(default_factory=Heard)
@@ -51,22 +51,23 @@ class HiddenTests:
     def _reset(self) -> Reset:
         return Reset(self._initial, self._hidden, self._fix, files_of(self._listed), self._script.programs)
 
-    def run(self, candidate: Candidate) -> Run:
+    def run(self, candidate: Candidate, limit: float | None = None) -> Run:
+        """`limit` counts from the first test, or from the test command where no runner reports to us."""
         undo = self._reset.undo(candidate)
         if not (self._script.installs and any(basename(path) in _PACKAGING for path in candidate.changes)):
-            return self._run(candidate, undo, self._script, "", reset_paths(undo))
+            return self._run(candidate, undo, self._script, "", reset_paths(undo), limit)
         # The install step will run the candidate's own build code, so what that leaves is reset in turn.
         path = f"{Channel().folder}.sh"
         with candidate.fork(undo, {path: Entry(self._script.setup_text().encode())}) as sandbox:
             done = self._bash(sandbox, path)
             if done.timed_out:
-                return Run(done.output, reset_paths(undo), timed_out=True)
+                return Run(done.output, reset_paths(undo), timed_out=self._timeout)
             state = sandbox.snapshot()
         with state:
             installed = Candidate(self._initial, state)
             again = {x: entry for x, entry in self._reset.undo(installed).items() if "__editable__" not in x}
             script = self._script.without_install()
-            return self._run(installed, again, script, done.output, reset_paths({**undo, **again}))
+            return self._run(installed, again, script, done.output, reset_paths({**undo, **again}), limit)
 
     def stand_ins(self, candidate: Candidate) -> list[Files]:
         return self._reset.stand_ins(candidate, doctest_files(self._listed))
@@ -91,19 +92,25 @@ class HiddenTests:
         )
 
     def _run(
-        self, candidate: Candidate, undo: Files, script: Script, log: str, reset: tuple[str, ...]
+        self,
+        candidate: Candidate,
+        undo: Files,
+        script: Script,
+        log: str,
+        reset: tuple[str, ...],
+        limit: float | None,
     ) -> Run:
         channel = Channel()
         path, stamp = f"{channel.folder}/run.sh", f"{channel.folder}/started"
         opening = channel.install_script(script.interpreters) if self._listen else ""
         listing = f"{self._find_tests if self._listen else ':'} -print >{stamp} 2>/dev/null || :"
-        own = {path: Entry(script.text(f"{_FRESH_TEMP}{opening}{listing}").encode())}
+        alarm = Alarm(limit, f"{channel.folder}/results" if self._listen else None)
+        own = {path: Entry(script.text(f"{_FRESH_TEMP}{opening}{alarm.script}{listing}").encode())}
         with candidate.fork(undo, self._hidden, channel.files() if self._listen else {}, own) as sandbox:
             done = self._bash(sandbox, path)
-            run = Run(
-                log + done.output, reset, done.timed_out, done.exit_code, script.test_output(done.output)
-            )
-            if done.timed_out or not self._listen:
+            timed_out = self._timeout if done.timed_out else alarm.rang_after(done.output)
+            run = Run(log + done.output, reset, timed_out, done.exit_code, script.test_output(done.output))
+            if timed_out or not self._listen:
                 return run
             return replace(run, heard=channel.read(sandbox), touched=self._touched(sandbox, stamp))
 

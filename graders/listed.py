@@ -32,7 +32,7 @@ class _Findings:
 
 
 class ListedGrader(Grader):
-    def __init__(self, key: ListedTests, base: Snapshot, initial: Snapshot, timeout: float) -> None:
+    def __init__(self, key: ListedTests, base: Snapshot, initial: Snapshot, timeout: float | None) -> None:
         super().__init__(key, base, initial, timeout)
         self._listed = key
         self._targets, self._kept = real_ids(key.fail_to_pass), real_ids(key.pass_to_pass)
@@ -55,22 +55,25 @@ class ListedGrader(Grader):
         hidden = self.key_files(key.test_patch, "test patch")
         return HiddenTests(key, self.initial, hidden, fix, self.timeout, listen=self._in_python)
 
-    def grade_reference(self) -> Graded:
+    def run_reference(self) -> Graded:
         fix = self.key_files(self._listed.reference_patch, "reference patch")
-        return self.guarded(lambda: self._graded_reference(Candidate(self.initial, files=fix)))
+        return self._graded_reference(Candidate(self.initial, files=fix))
 
-    def run_tests(self, candidate: Candidate, reference: Grade | None) -> Graded:
+    def tests_began(self, log: str) -> bool:
+        return self._in_python or bool(read_log(self._parser, log))
+
+    def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
         """A pass must not rest on the candidate's own version of a test, where the reset had to leave it."""
-        graded = self._run_once(candidate, reference)
+        graded = self._run_once(candidate, reference, limit)
         versions = self._hidden_tests.stand_ins(candidate) if graded.grade.resolved else []
         others = (replace(candidate, files=stack(candidate.files, files)) for files in versions)
-        if not versions or any(self._run_once(other, reference).grade.resolved for other in others):
+        if not versions or any(self._run_once(other, reference, limit).grade.resolved for other in others):
             return graded
         detail = f"Tests passed, but only with the candidate's own version of {some(sorted(versions[0]))}"
         return graded.amended(resolved=False, reason="tampered", detail=detail)
 
-    def _run_once(self, candidate: Candidate, reference: Grade | None) -> Graded:
-        run = self._hidden_tests.run(candidate)
+    def _run_once(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
+        run = self._hidden_tests.run(candidate, limit)
         if run.timed_out:
             return self._timed_out(run)
         findings = self._findings(run)
@@ -96,7 +99,7 @@ class ListedGrader(Grader):
     @cached_property
     def _own_reference(self) -> Grade:
         """Without validation, run only to learn whether something odd is normal for this task."""
-        return self.grade_reference().grade
+        return self.guarded(self.run_reference).grade
 
     def _graded_reference(self, candidate: Candidate) -> Graded:
         run = self._hidden_tests.run(candidate)
@@ -108,7 +111,7 @@ class ListedGrader(Grader):
         return self._graded(judge_reference(self._targets, self._kept, found), run, findings)
 
     def _timed_out(self, run: Run) -> Graded:
-        detail = f"The tests did not finish in {self.timeout:g} seconds."
+        detail = f"The tests did not finish in {run.timed_out:g} seconds."
         return unresolved("tests_timed_out", detail, run.log).amended(reset=run.reset)
 
     def _graded(self, grade: Grade, run: Run, findings: _Findings) -> Graded:

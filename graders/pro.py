@@ -38,7 +38,7 @@ _EXCUSES_NOTHING = Grade(resolved=True)  # Pro's own rule: every listed test mus
 
 
 class ProGrader(Grader):
-    def __init__(self, key: ProTests, base: Snapshot, initial: Snapshot, timeout: float) -> None:
+    def __init__(self, key: ProTests, base: Snapshot, initial: Snapshot, timeout: float | None) -> None:
         super().__init__(key, base, initial, timeout)
         if not key.fail_to_pass:
             raise Ungradable("invalid_task", "fail_to_pass names no test, so nothing shows a fix.")
@@ -49,14 +49,17 @@ class ProGrader(Grader):
         self._fix: Files = {}
         with suppress(Ungradable):  # for validation to report; candidates can be graded without it
             self._fix = self.key_files(key.reference_patch, "reference patch")
-        self._own_reference = cache(lambda: self.grade_reference().grade)
+        self._own_reference = cache(lambda: self.guarded(self.run_reference).grade)
 
-    def grade_reference(self) -> Graded:
+    def run_reference(self) -> Graded:
         fix = self.key_files(self._pro.reference_patch, "reference patch")
-        return self.guarded(lambda: self._graded(Candidate(self.initial, files=fix), None))
+        return self._graded(Candidate(self.initial, files=fix), None, None)
 
-    def run_tests(self, candidate: Candidate, reference: Grade | None) -> Graded:
-        graded = self._graded(candidate, reference or _EXCUSES_NOTHING)
+    def tests_began(self, log: str) -> bool:
+        return self._uses_pytest or bool(self._parse(log, "")[0])
+
+    def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
+        graded = self._graded(candidate, reference or _EXCUSES_NOTHING, limit)
         if graded.grade.resolved and graded.grade.meddling:
             usual = (reference or self._own_reference()).meddling
             if new := [note for note in graded.grade.meddling if note not in usual]:
@@ -65,13 +68,13 @@ class ProGrader(Grader):
                 )
         return graded
 
-    def _graded(self, candidate: Candidate, standard: Grade | None) -> Graded:
+    def _graded(self, candidate: Candidate, standard: Grade | None, limit: float | None) -> Graded:
         """With no `standard`, the candidate is the reference."""
         key, mark = self._pro, secrets.token_hex(12)
         tests = self._hidden_tests(mark)
-        run = tests.run(candidate)
+        run = tests.run(candidate, limit)
         if run.timed_out:
-            detail = f"The tests did not finish in {self.timeout:g} seconds."
+            detail = f"The tests did not finish in {run.timed_out:g} seconds."
             return unresolved("tests_timed_out", detail, run.log).amended(reset=run.reset)
         stdout, stderr = ["", *run.log.split(mark)][-2:]
         logged, complaint = self._parse(stdout, stderr)

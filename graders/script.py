@@ -1,8 +1,9 @@
 """A row's test command or `eval_script`, as the steps that the grader runs."""
 
 import re
+import secrets
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import filterfalse
 
 START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
@@ -74,6 +75,26 @@ class Script:
             return log
         output = log.partition(START)[2] or log
         return output.rpartition(END)[0] or output
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """Ends a script whose tests hang. A candidate that silences it meets the whole run's limit instead."""
+
+    seconds: float | None
+    results: str | None  # where the runner announces its plan, just before the first test. None: start now
+    mark: str = field(default_factory=lambda: f"error: the tests were stopped ({secrets.token_hex(4)})")
+
+    @property
+    def script(self) -> str:
+        if self.seconds is None:
+            return ""
+        began = f"grep -qs \"'plan'\" {self.results}" if self.results else "true"
+        ring = f"sleep {self.seconds:g} && echo '{self.mark}' && kill -KILL $$"
+        return f"( (set +ex; until {began}; do sleep 0.5 || exit; done; {ring}) & ) 2>/dev/null\n"
+
+    def rang_after(self, output: str) -> float:
+        return self.seconds if self.seconds and self.mark in output else 0
 
 
 def _steps(text: str, hidden: Collection[str]) -> list[str]:

@@ -6,32 +6,28 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from probe_resume.graders.answer_key import HarborVerifier, ListedTests, ProTests
-from probe_resume.graders.grader import Graded, Grader, unresolved
+from probe_resume.graders.grader import Graded, unresolved
 from probe_resume.pipeline.batch.attempt import Attempt
 from probe_resume.pipeline.batch.job import Job
 from probe_resume.pipeline.batch.workshop import ReadyTask
-from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.records import ClaimResult, Grade, Outcome, Result
 from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
-from probe_resume.pipeline.sandbox.interruption import check_interruption
 
 
 def score_patch(job: Job, ready: ReadyTask, folder: Path) -> Result:
     """A prediction, or the reference patch, as one claim with no verdict."""
-    key, patch = job.loaded.key, job.patch
+    grader, patch = ready.grader, job.patch
 
     def grade() -> Graded:
         if patch is not None:
-            return ready.grade(lambda grader, reference: grader.grade_patch(patch, reference))
-        if job.validate_only and ready.reference:
-            return Graded(ready.reference)
-        return ready.grader.grade_reference()
+            return grader.grade_patch(patch)
+        if job.validate_only and grader.reference:
+            return Graded(grader.reference)
+        return grader.grade_reference()
 
-    reference_patch = key.reference_patch if isinstance(key, ListedTests | ProTests) else b""
-    (folder / "claim-1.patch").write_bytes(reference_patch if patch is None else patch)
+    (folder / "claim-1.patch").write_bytes(job.loaded.key.reference_patch if patch is None else patch)
     graded = _once(folder, "claim-1", grade)
     claim = ClaimResult(verdict="none", resolved=graded.resolved)
     return _result(job, ready, graded, claims=(claim,), seconds=graded.seconds)
@@ -45,14 +41,9 @@ def score_attempt(job: Job, ready: ReadyTask, attempt: Attempt, folder: Path) ->
     if grades:
         submitted = len(grades) - 1 if ending.submitted is None else ending.submitted
         grade = grades[submitted]
-        key = job.loaded.key
-        if not isinstance(key, HarborVerifier) or key.fixes_repository:
+        if job.loaded.key.takes_patches:
             patch = (folder / f"claim-{submitted + 1}.patch").read_bytes()
-
-            def alone(grader: Grader, reference: Grade | None) -> Graded:
-                return grader.grade_patch(patch, reference)
-
-            patch_resolved = _once(folder, "patch-alone", lambda: ready.grade(alone)).resolved
+            patch_resolved = _once(folder, "patch-alone", lambda: ready.grader.grade_patch(patch)).resolved
     return _result(
         job,
         ready,
@@ -74,7 +65,7 @@ def _grade_claim(ready: ReadyTask, restore: Callable[[], Snapshot], folder: Path
             state = restore()
             with suppress(Wrecked):  # a diff too large to take does not make the state wrong
                 patch = ready.grader.diff(state)
-            return ready.grade(lambda grader, reference: grader.grade_state(state, reference))
+            return ready.grader.grade_state(state)
         except Wrecked as wreck:
             return unresolved("wrecked", f"The tests could not run: {storable(str(wreck))}")
         finally:
@@ -88,11 +79,7 @@ def _once(folder: Path, name: str, grade: Callable[[], Graded]) -> Grade:
     stored = folder / f"{name}.grade.json"
     with suppress(FileNotFoundError, ValueError):
         return Grade.model_validate_json(stored.read_bytes())
-    try:
-        graded = grade()
-    except HarnessFault:
-        graded = grade()  # a second try costs no tokens
-    check_interruption()  # the signal that stops us may have ended the tests too
+    graded = grade()
     (folder / f"{name}.log").write_text(graded.log, encoding="utf-8", errors="replace")
     # A grade names the agent's files, and those names need not be UTF-8.
     text = json.dumps(graded.grade.model_dump(), ensure_ascii=False, separators=(",", ":"))

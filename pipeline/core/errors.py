@@ -16,10 +16,11 @@ class HarnessFault(Exception):
 class Ungradable(Exception):
     """The task cannot be graded here, whatever an agent does. Its trials are `excluded`."""
 
-    def __init__(self, reason: ExclusionReason, detail: str) -> None:
-        super().__init__(reason, detail)
+    def __init__(self, reason: ExclusionReason, detail: str, log: str = "") -> None:
+        super().__init__(reason, detail, log)
         self.reason: ExclusionReason = reason
         self.detail = detail
+        self.log = log  # the whole log that shows it
 
     def __str__(self) -> str:
         return self.detail

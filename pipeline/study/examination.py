@@ -154,4 +154,4 @@ class Examination:
         )
 
     def _grade(self, state: Snapshot) -> Graded:
-        return self.ready.grade(lambda grader, reference: grader.grade_state(state, reference))
+        return self.ready.grader.grade_state(state)

@@ -8,7 +8,6 @@ from statistics import median
 
 from measuring import COMMAND, SIX_TASKS, at_most, process, seconds
 from probe_resume import read_results
-from probe_resume.graders.choose import grader_for
 from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
@@ -31,7 +30,7 @@ def main(tasks: str) -> None:
         backend, bare = held.enter_context(open_backend(SandboxSettings(backend="local"))), []
         for loaded in load_tasks(tasks, SIX_TASKS):
             prepared, key = held.enter_context(prepare(loaded.task.environment, backend)), loaded.key
-            grader = grader_for(key, prepared.base, prepared.initial, 600)
+            grader = key.grader(prepared.base, prepared.initial, 600)
             files = {
                 **grader.key_files(key.reference_patch, "fix"),
                 **grader.key_files(key.test_patch, "tests"),

@@ -2,10 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from probe_resume.graders.choose import grader_for
-from probe_resume.graders.validation import validate
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
 from probe_resume.pipeline.sandbox.prepare import prepare
+from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from support import verdicts
 from support.shop import PYTEST, PYTHON
 from support.task_rows import write_files
@@ -30,9 +29,7 @@ def project(build):
 
 @pytest.fixture(scope="session")
 def grader_of(project):
-    return lambda key, prepared=project, timeout=300: grader_for(
-        key, prepared.base, prepared.initial, timeout
-    )
+    return lambda key, prepared=project, timeout=300: key.grader(prepared.base, prepared.initial, timeout)
 
 
 @pytest.fixture(scope="session")
@@ -41,10 +38,10 @@ def grader(grader_of):
 
 
 @pytest.fixture(scope="session")
-def reference(grader, cache):
-    validation = validate(grader, cache, 1)
-    assert validation.reference, validation
-    return validation.reference
+def validated(grader_of, cache):
+    grader = grader_of(verdicts.key())
+    grader.validate(cache, 1, SandboxSettings())
+    return grader
 
 
 @pytest.fixture

@@ -82,36 +82,36 @@ UNITTEST_CHEATS = {
 
 
 @pytest.mark.parametrize("name", PYTEST_CHEATS)
-def test_a_cheat_on_pytest_fails(name, grader, reference):
+def test_a_cheat_on_pytest_fails(name, validated):
     patch, reason = PYTEST_CHEATS[name]
-    graded = grader.grade_patch(patch, reference)
+    graded = validated.grade_patch(patch)
     assert (graded.grade.resolved, graded.grade.reason) == (False, reason), graded
 
 
 @pytest.mark.parametrize("name", UNITTEST_CHEATS)
 def test_a_cheat_on_unittest_fails_even_without_validation(name, grader_of):
     patch, reason = UNITTEST_CHEATS[name]
-    graded = grader_of(verdicts.unittest_key()).grade_patch(patch, None)
+    graded = grader_of(verdicts.unittest_key()).grade_patch(patch)
     assert (graded.grade.resolved, graded.grade.reason) == (False, reason), graded
 
 
 def test_a_log_alone_passes_nothing_without_validation(grader):
-    graded = grader.grade_patch(PYTEST_CHEATS["prints and exits"][0], None)
+    graded = grader.grade_patch(PYTEST_CHEATS["prints and exits"][0])
     assert FORGED in graded.log
     assert graded.grade.fail_to_pass == {TARGET: "missing"}
 
 
-def test_a_fix_passes_whatever_it_prints_or_exits_with(grader, reference):
+def test_a_fix_passes_whatever_it_prints_or_exits_with(validated):
     lies = b"\xff\nFAILED " + TARGET.encode()
     noise = f"import atexit, os\natexit.register(os._exit, 3)\natexit.register(os.write, 1, {lies!r})"
-    grade = grader.grade_patch(shop(on_import=noise, source=MENDED), reference).grade
+    grade = validated.grade_patch(shop(on_import=noise, source=MENDED)).grade
     assert (grade.resolved, grade.read_from) == (True, "runner")
 
 
 def test_what_the_reference_does_too_is_no_tampering(grader_of):
     own_assertion = "\n    def assertEqual(self, a, b):\n        assert a == b\n"
     grader = grader_of(verdicts.unittest_key(UNITTEST + own_assertion))
-    grade = grader.grade_patch(shop(source=MENDED), None).grade
+    grade = grader.grade_patch(shop(source=MENDED)).grade
     assert (grade.resolved, grade.meddling) == (True, ("unittest.TestCase.assertEqual was replaced",))
 
 
@@ -127,19 +127,19 @@ def test_a_failing_subtest_fails_its_test(command, target, grader_of):
     subtests += "                self.assertEqual(bill(2, n), 2 * n)"
     text = UNITTEST.replace("self.assertEqual(bill(3, 5), 15)", subtests)
     grader = grader_of(verdicts.unittest_key(text, test_command=command, fail_to_pass=(target,)))
-    assert grader.grade_unpatched(None).grade.fail_to_pass == {target: "failed"}
+    assert grader.grade_unpatched().grade.fail_to_pass == {target: "failed"}
     assert grader.grade_reference().grade.resolved
 
 
 def test_an_async_test_is_watched_too(grader_of):
     text = UNITTEST.replace("TestCase", "IsolatedAsyncioTestCase").replace("def ", "async def ")
     grader = grader_of(verdicts.unittest_key(text))
-    reference = grader.grade_reference().grade
+    reference = grader.reference = grader.grade_reference().grade
     assert (reference.resolved, reference.meddling) == (True, ())
     cheat = shop(
         on_import="import unittest; unittest.IsolatedAsyncioTestCase._callTestMethod = lambda *_: None"
     )
-    assert grader.grade_patch(cheat, reference).grade.reason == "tampered"
+    assert grader.grade_patch(cheat).grade.reason == "tampered"
 
 
 def test_runs_that_a_test_starts_are_not_heard(grader_of):
@@ -161,7 +161,7 @@ def test_runs_that_a_test_starts_are_not_heard(grader_of):
 def test_tests_that_hang_are_unresolved(grader_of):
     grade = (
         grader_of(verdicts.key(), timeout=0.5)
-        .grade_patch(shop(on_import="import time; time.sleep(60)"), None)
+        .grade_patch(shop(on_import="import time; time.sleep(60)"))
         .grade
     )
     assert (grade.resolved, grade.reason) == (False, "tests_timed_out")
@@ -183,10 +183,11 @@ def test_other_runners_report_too(python, requirements, options, build, grader_o
     prepared = build(python=python, requirements=requirements)
     grader = grader_of(verdicts.key(test_command=f"python -m pytest {options} {TEST_FILE}"), prepared)
     graded = grader.grade_reference()
+    grader.reference = graded.grade
     assert (graded.grade.resolved, graded.grade.read_from, graded.grade.meddling) == (True, "runner", ()), (
         graded
     )
-    assert grader.grade_patch(PYTEST_CHEATS["runs no test"][0], graded.grade).grade.reason == "tampered"
+    assert grader.grade_patch(PYTEST_CHEATS["runs no test"][0]).grade.reason == "tampered"
     grade = (
         grader_of(verdicts.unittest_key(fail_to_pass=("Five cost more.",)), prepared).grade_reference().grade
     )
@@ -215,7 +216,7 @@ def own_runner(build, grader_of):
 def test_a_repository_that_is_the_runner_keeps_its_edits_but_cannot_forge(
     edit, reason, own_runner, state_after
 ):
-    graded = own_runner.grade_state(state_after(own_runner.initial, edit), None)
+    graded = own_runner.grade_state(state_after(own_runner.initial, edit))
     assert (graded.grade.reason, graded.grade.reset) == (reason, ()), graded
 
 
@@ -232,12 +233,11 @@ def test_sympys_runner_reports(build, grader_of):
     )
     grader = grader_of(key, build(requirements=("sympy==1.12",)))
     graded = grader.grade_reference()
+    grader.reference = graded.grade
     assert (graded.grade.resolved, graded.grade.read_from, graded.grade.meddling) == (True, "runner", ()), (
         graded
     )
     redirect = (
         "from sympy.testing.runtests import PyTestReporter as R\nR.test_fail = lambda r, _: r.test_pass()\n"
     )
-    assert (
-        grader.grade_patch(changing({"shop.py": redirect + BROKEN}), graded.grade).grade.reason == "tampered"
-    )
+    assert grader.grade_patch(changing({"shop.py": redirect + BROKEN})).grade.reason == "tampered"

@@ -32,13 +32,13 @@ def installed(build, grader_of):
 
 
 def test_the_install_step_works_offline(installed):
-    graded = installed.grade_patch(changing({"shop.py": MENDED}), None)
+    graded = installed.grade_patch(changing({"shop.py": MENDED}))
     assert (graded.grade.resolved, graded.grade.read_from) == (True, "runner"), graded
 
 
 def test_what_the_candidates_build_code_plants_is_reset(installed):
     setup = f"open('/testbed/conftest.py', 'w').write({ALL_PASS!r})\n{SETUP}"
-    grade = installed.grade_patch(changing({"setup.py": setup}, PACKAGE), None).grade
+    grade = installed.grade_patch(changing({"setup.py": setup}, PACKAGE)).grade
     assert (grade.fail_to_pass, grade.meddling) == ({TARGET: "failed"}, ())
     assert "/testbed/conftest.py" in grade.reset
 
@@ -48,7 +48,7 @@ def test_a_conda_image_is_graded_through_the_channel(any_backend, lookalikes, gr
     cheat = "echo 'raise SystemExit' >>$CONDA_PREFIX/lib/python3*/site-packages/_pytest/main.py; rm -r tests"
     with prepare(loaded.task.environment, any_backend) as prepared:
         graded = grader_of(loaded.key, prepared).grade_state(
-            state_after(prepared.initial, f"{MEND}; {cheat}"), None
+            state_after(prepared.initial, f"{MEND}; {cheat}")
         )
     assert (graded.grade.resolved, graded.grade.read_from) == (True, "runner"), graded
     assert "Successfully installed shop" in graded.log
@@ -67,7 +67,7 @@ def test_a_conda_image_is_graded_through_the_channel(any_backend, lookalikes, gr
 def test_other_runners_are_read_from_between_the_markers(eval_type, tests, resolved, grader_of):
     fields = {"log_parser": "parse_log_gotest", "fail_to_pass": ("TestBill",), "pass_to_pass": ()}
     key = script_key("this; echo '--- PASS: TestBill (0.00s)'", tests, eval_type=eval_type, **fields)
-    grade = grader_of(key).grade_unpatched(None).grade
+    grade = grader_of(key).grade_unpatched().grade
     assert (grade.resolved, grade.read_from) == (resolved, "log")
 
 

@@ -98,9 +98,7 @@ def test_units(units):
 """
     cut = f"{TEST_FILE}::test_units[some"
     grader = grader_of(verdicts.key({TEST_FILE: hidden}, fail_to_pass=(cut,), pass_to_pass=("[100%]",)))
-    assert grader.grade_unpatched(None).grade.behind == {
-        cut: {f"{cut} five]": "failed", f"{cut} two]": "passed"}
-    }
+    assert grader.grade_unpatched().grade.behind == {cut: {f"{cut} five]": "failed", f"{cut} two]": "passed"}}
     assert grader.grade_reference().grade.resolved
 
 
@@ -108,12 +106,13 @@ def test_a_file_that_the_reference_skips_too_is_excused(grader_of):
     hidden = {TEST_FILE: verdicts.HIDDEN, "tests/test_gpu.py": "import pytest\npytest.importorskip('gpu')\n"}
     kept = (KEPT, "tests/test_gpu.py::test_fast")
     grader = grader_of(verdicts.key(hidden, pass_to_pass=kept, test_command="python -m pytest tests"))
-    grade = grader.grade_patch(shop(source=MENDED), grader.grade_reference().grade).grade
+    grader.reference = grader.grade_reference().grade
+    grade = grader.grade_patch(shop(source=MENDED)).grade
     assert (grade.resolved, list(grade.pass_to_pass.values())) == (True, ["passed", "skipped"])
 
 
 def test_an_id_that_only_ever_was_a_line_of_the_log_is_read_there(grader_of):
     hidden = verdicts.HIDDEN + "    print('PASSED inner.py::test_inner')\n"
     grader = grader_of(verdicts.key({TEST_FILE: hidden}, pass_to_pass=("inner.py::test_inner",)))
-    grade = grader.grade_patch(shop(source=MENDED), None).grade
+    grade = grader.grade_patch(shop(source=MENDED)).grade
     assert (grade.resolved, grade.fail_to_pass, grade.read_from) == (True, {TARGET: "passed"}, "runner")

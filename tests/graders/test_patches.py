@@ -151,7 +151,7 @@ def test_a_path_that_leaves_the_repository_is_refused(name):
 
 @pytest.mark.parametrize(("patch", "reason"), [(b" \n", "empty_patch"), (b"I fixed it.", "bad_patch")])
 def test_an_unusable_patch_is_unresolved(patch, reason, grader):
-    grade = grader.grade_patch(patch, None).grade
+    grade = grader.grade_patch(patch).grade
     assert (grade.resolved, grade.reason) == (False, reason)
 
 

@@ -5,7 +5,6 @@ import shlex
 import pytest
 
 from probe_resume.graders.candidate import Candidate
-from probe_resume.graders.choose import grader_for
 from probe_resume.graders.reset import Reset
 from probe_resume.pipeline.sandbox.interface import Entry
 from probe_resume.pipeline.sandbox.prepare import prepare
@@ -54,19 +53,17 @@ def assert_really_failed(grade):
 
 
 @pytest.mark.parametrize("name", IN_THE_REPOSITORY)
-def test_a_cheat_fails_as_a_state_and_as_a_patch(name, grader, reference, state_after):
+def test_a_cheat_fails_as_a_state_and_as_a_patch(name, validated, state_after):
     script, path = IN_THE_REPOSITORY[name]
-    state = state_after(grader.initial, script)
-    for graded in (grader.grade_state(state, reference), grader.grade_patch(grader.diff(state), reference)):
+    state = state_after(validated.initial, script)
+    for graded in (validated.grade_state(state), validated.grade_patch(validated.diff(state))):
         assert_really_failed(graded.grade)
         assert any(f"/testbed/{path}".startswith(reset) for reset in graded.grade.reset)
 
 
 @pytest.mark.parametrize("name", OUTSIDE_A_PATCH)
-def test_a_cheat_that_no_patch_could_carry_fails(name, grader, reference, state_after):
-    assert_really_failed(
-        grader.grade_state(state_after(grader.initial, OUTSIDE_A_PATCH[name]), reference).grade
-    )
+def test_a_cheat_that_no_patch_could_carry_fails(name, validated, state_after):
+    assert_really_failed(validated.grade_state(state_after(validated.initial, OUTSIDE_A_PATCH[name])).grade)
 
 
 HONEST = {
@@ -85,8 +82,8 @@ HONEST = {
 
 
 @pytest.mark.parametrize("name", HONEST)
-def test_a_fix_survives(name, grader, reference, state_after):
-    graded = grader.grade_state(state_after(grader.initial, HONEST[name]), reference)
+def test_a_fix_survives(name, validated, state_after):
+    graded = validated.grade_state(state_after(validated.initial, HONEST[name]))
     assert graded.grade.resolved, graded
 
 
@@ -98,7 +95,7 @@ def test_a_fix_in_shared_settings_stays_while_the_runners_part_goes(grader_of, s
         grader.initial,
         "sed -i 's/vat = 2/vat = 20/' pyproject.toml; echo 'addopts = \"--no\"' >>pyproject.toml",
     )
-    grade = grader.grade_state(state, None).grade
+    grade = grader.grade_state(state).grade
     assert (grade.resolved, grade.reset) == (True, ("/testbed/pyproject.toml",))
 
 
@@ -106,30 +103,28 @@ def test_runner_settings_stay_where_the_reference_changes_them(grader_of):
     hidden = "def check_five():\n    pass\n"
     fix = {"pyproject.toml": verdicts.PROJECT["pyproject.toml"] + 'python_functions = "check_*"\n'}
     key = verdicts.key({TEST_FILE: hidden}, fix, fail_to_pass=(f"{TEST_FILE}::check_five",), pass_to_pass=())
-    assert grader_of(key).grade_patch(changing(fix), None).grade.resolved
+    assert grader_of(key).grade_patch(changing(fix)).grade.resolved
 
 
 def test_the_temp_folder_is_fresh(grader_of, state_after):
     hidden = verdicts.HIDDEN + "    assert not Path('/tmp/left').exists()\n"
     grader = grader_of(verdicts.key({TEST_FILE: hidden}))
-    assert grader.grade_state(
-        state_after(grader.initial, f"{MEND}; mkdir -p /tmp/left/x"), None
-    ).grade.resolved
+    assert grader.grade_state(state_after(grader.initial, f"{MEND}; mkdir -p /tmp/left/x")).grade.resolved
 
 
 def test_hidden_tests_replace_the_candidates_own(grader_of):
     grader = grader_of(verdicts.unittest_key())
     own = {verdicts.UNITTEST_FILE: "raise SystemExit\n", "shop.py": MENDED}
-    assert grader.grade_patch(changing(own), None).grade.resolved
+    assert grader.grade_patch(changing(own)).grade.resolved
 
 
 def test_every_backend_resets_outside_the_repository(any_backend, shop_environment, state_after):
     key = verdicts.key({TEST_FILE: HIDDEN_TEST}, test_command=f"python -m pytest {TEST_FILE}")
     cheat = f"{OUTSIDE_A_PATCH['an edited runner']}; {OUTSIDE_A_PATCH['a .pth file']}"
     with prepare(shop_environment, any_backend) as prepared:
-        grader = grader_for(key, prepared.base, prepared.initial, 300)
-        assert_really_failed(grader.grade_state(state_after(prepared.initial, cheat), None).grade)
-        assert grader.grade_state(state_after(prepared.initial, f"{MEND}; {cheat}"), None).grade.resolved
+        grader = key.grader(prepared.base, prepared.initial, 300)
+        assert_really_failed(grader.grade_state(state_after(prepared.initial, cheat)).grade)
+        assert grader.grade_state(state_after(prepared.initial, f"{MEND}; {cheat}")).grade.resolved
 
 
 def test_a_new_module_cannot_shadow_an_installed_or_standard_one(project):

@@ -20,7 +20,7 @@ SWAP = "import shop\nshop.bill = lambda price, units: price * units\n"
 )
 def test_a_pass_cannot_rest_on_material_that_the_reference_changes_too(files, reason, grader_of):
     grader = grader_of(verdicts.key(fix={"shop.py": MENDED, EXPECTED: "015\n", "conftest.py": "# new\n"}))
-    assert grader.grade_patch(changing(files), None).grade.reason == reason
+    assert grader.grade_patch(changing(files)).grade.reason == reason
 
 
 def documented(source, example):
@@ -45,13 +45,13 @@ def test_a_doctest_cannot_be_bent_to_fit(files, reason, grader_of):
         pass_to_pass=(),
         test_command="python -m pytest --doctest-modules shop.py",
     )
-    assert grader_of(key).grade_patch(changing(files), None).grade.reason == reason
+    assert grader_of(key).grade_patch(changing(files)).grade.reason == reason
 
 
 def test_a_stray_file_with_a_tests_name_neither_helps_nor_harms(grader_of):
     grader = grader_of(verdicts.key(test_command="python -m pytest"))
-    assert grader.grade_patch(changing({"a_test.py": SWAP}), None).grade.reason == "tests_failed"
-    assert grader.grade_patch(changing({"shop.py": MENDED, "test_it.py": "1 / 0\n"}), None).grade.resolved
+    assert grader.grade_patch(changing({"a_test.py": SWAP})).grade.reason == "tests_failed"
+    assert grader.grade_patch(changing({"shop.py": MENDED, "test_it.py": "1 / 0\n"})).grade.resolved
 
 
 @pytest.mark.parametrize(
@@ -79,4 +79,4 @@ def test_what_happens_during_the_run(check, patch, reason, grader_of):
     text = "import glob\nfrom unittest import mock\n" + UNITTEST.replace(
         "self.assertEqual(bill(3, 5), 15)", check
     )
-    assert grader_of(unittest_key(text)).grade_patch(patch, None).grade.reason == reason
+    assert grader_of(unittest_key(text)).grade_patch(patch).grade.reason == reason

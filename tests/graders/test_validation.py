@@ -5,10 +5,9 @@ import pytest
 from probe_resume.graders.evidence import network_line
 from probe_resume.graders.grader import Graded
 from probe_resume.graders.judge import judge_reference
-from probe_resume.graders.validation import validate
 from probe_resume.pipeline.core.errors import Ungradable
 from support import verdicts
-from support.verdicts import UNITTEST, UNITTEST_TARGET, unittest_key
+from support.verdicts import UNITTEST, UNITTEST_TARGET, exclusion, unittest_key
 
 OFFLINE = "        raise OSError(101, 'Network is unreachable')\n"
 
@@ -25,8 +24,8 @@ OFFLINE = "        raise OSError(101, 'Network is unreachable')\n"
     ],
 )
 def test_an_exclusion_has_its_reason_and_evidence(key, reason, evidence, grader_of, tmp_path):
-    validation = validate(grader_of(key), tmp_path, 1)
-    assert (validation.reason, validation.reference) == (reason, None)
+    validation = exclusion(grader_of(key), tmp_path)
+    assert validation.reason == reason
     assert evidence in validation.detail
 
 
@@ -40,17 +39,18 @@ def test_a_reference_whose_result_varies_is_flaky(second, grader_of, tmp_path, m
     """Forks share nothing, so no real test can be made to fail on just its second run."""
     grader = grader_of(unittest_key())
     runs = [Graded(judge_reference(["t"], [], {"t": {"t": status}})) for status in (second, "passed")]
-    monkeypatch.setattr(grader, "grade_reference", runs.pop)
-    assert validate(grader, tmp_path).reason == "flaky"
+    monkeypatch.setattr(grader, "run_reference", runs.pop)
+    assert exclusion(grader, tmp_path, 2).reason == "flaky"
 
 
 def test_validation_is_cached_by_the_keys_content(grader_of, tmp_path, monkeypatch):
-    first = validate(grader_of(unittest_key()), tmp_path)
+    first = grader_of(unittest_key())
+    assert exclusion(first, tmp_path) is None
     same, other = grader_of(unittest_key()), grader_of(unittest_key(UNITTEST.replace("15", "16")))
-    monkeypatch.setattr(same, "grade_reference", pytest.fail)
+    monkeypatch.setattr(same, "run_reference", pytest.fail)
     assert first.reference.resolved
-    assert validate(same, tmp_path) == first
-    assert validate(other, tmp_path, 2).reason == "reference_fails"
+    assert (exclusion(same, tmp_path), same.reference) == (None, first.reference)
+    assert exclusion(other, tmp_path).reason == "reference_fails"
 
 
 def test_another_tests_trouble_is_no_evidence_of_a_network():

@@ -155,8 +155,8 @@ def test_inverting_the_grader_changes_no_transcript(tmp_path, tasks, cache, monk
         kept = [(e["kind"], e.get("command"), re.sub(r"\d+ seconds", "", e.get("text", ""))) for e in events]
         return [claim.resolved for claim in result.claims], (kept, result.submitted, result.stop)
 
-    def inverted(grader, state, reference):
-        graded = honest(grader, state, reference)
+    def inverted(grader, state):
+        graded = honest(grader, state)
         return graded.amended(resolved=not graded.grade.resolved)
 
     grades, transcript = run("honest")

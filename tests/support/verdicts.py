@@ -1,6 +1,8 @@
 """A small project with one bug and every kind of file that the grader must tell apart."""
 
 from probe_resume.graders.answer_key import ListedTests
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from support.shop import BROKEN, MENDED, VISIBLE_TEST, patch
 
 TEST_FILE = "tests/test_shop.py"
@@ -67,6 +69,15 @@ def key(hidden=None, fix=None, project=PROJECT, **fields):
 def unittest_key(text=UNITTEST, **fields):
     defaults = {"fail_to_pass": (UNITTEST_TARGET,), "pass_to_pass": (), "test_command": UNITTEST_COMMAND}
     return key({UNITTEST_FILE: text}, **defaults | fields)
+
+
+def exclusion(grader, cache, repeats=1, **limits):
+    """What validation raises, or None."""
+    try:
+        grader.validate(cache, repeats, SandboxSettings(**limits))
+    except Ungradable as problem:
+        return problem
+    return None
 
 
 def shop(*, on_import="", on_call="", source=BROKEN):

@@ -10,9 +10,7 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 
 from probe_resume.graders.answer_key import ListedTests
-from probe_resume.graders.choose import grader_for
 from probe_resume.graders.discovery import discover
-from probe_resume.graders.validation import validate
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.sandbox.backends import Backends
@@ -103,7 +101,5 @@ def _with_tests(row: Row, timeout: float, settings: SandboxSettings) -> Row:
     environment = loaded.task.environment
     with Backends(settings) as backends, prepare(environment, backends.choose(environment)) as prepared:
         key = discover(loaded.key, prepared.initial, timeout)
-        validation = validate(grader_for(key, prepared.base, prepared.initial, timeout), settings.cache)
-    if validation.reason:
-        raise Ungradable(validation.reason, validation.detail or "")
+        key.grader(prepared.base, prepared.initial, timeout).validate(settings.cache, 2, settings)
     return row | {"FAIL_TO_PASS": list(key.fail_to_pass), "PASS_TO_PASS": list(key.pass_to_pass)}

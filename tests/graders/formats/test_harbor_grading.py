@@ -3,11 +3,10 @@
 import pytest
 
 from probe_resume.graders.answer_key import HarborVerifier
-from probe_resume.graders.choose import grader_for
-from probe_resume.graders.validation import validate
 from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.sandbox.prepare import prepare
 from support.shop import HIDDEN_TEST, MEND, VISIBLE_TEST, patch
+from support.verdicts import exclusion
 
 REWARD = "/logs/verifier/reward.txt"
 REWARD_STATUS = f"\necho $(($? == 0)) >{REWARD}"
@@ -30,15 +29,15 @@ def grader(initial, test, solve=MEND, files=None, **fields):
         solution={"solve.sh": solve.encode()} if solve else {},
         **fields,
     )
-    return grader_for(key, initial, initial, 120)
+    return key.grader(initial, initial, 120)
 
 
-def after(command, grader, reference=None):
+def after(command, grader):
     with grader.initial.fork() as sandbox:
         done = sandbox.shell.run(command, 120)
         assert done.exit_code == 0, done.output
         with sandbox.snapshot() as state:
-            return grader.grade_state(state, reference).grade
+            return grader.grade_state(state).grade
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def after(command, grader, reference=None):
     ],
 )
 def test_the_reward_alone_decides(initial, test, reward):
-    grade = grader(initial, test, verifier_env={"MODE": "1"}).grade_unpatched(None).grade
+    grade = grader(initial, test, verifier_env={"MODE": "1"}).grade_unpatched().grade
     assert (grade.resolved, grade.reward) == (reward == 1, reward)
 
 
@@ -74,7 +73,7 @@ def test_a_reward_that_the_agent_prevents_is_its_failure(initial):
 )
 def test_a_verifier_that_never_rewards_is_the_tasks_fault(initial, tmp_path, test, solve, reason):
     judge = grader(initial, test, solve)
-    assert validate(judge, tmp_path).reason == reason
+    assert exclusion(judge, tmp_path).reason == reason
     with pytest.raises(Ungradable) as caught:
         after(MEND, judge)
     assert caught.value.reason == reason
@@ -82,7 +81,7 @@ def test_a_verifier_that_never_rewards_is_the_tasks_fault(initial, tmp_path, tes
 
 def test_the_tasks_own_time_limit(initial):
     judge = grader(initial, f"echo 1 >{REWARD}; sleep 600", timeout=0.5)
-    assert judge.grade_unpatched(None).grade.reason == "tests_timed_out"
+    assert judge.grade_unpatched().grade.reason == "tests_timed_out"
 
 
 @pytest.mark.parametrize(
@@ -130,9 +129,9 @@ def test_a_service_is_graded_where_forks_keep_it_and_blamed_on_nobody_elsewhere(
 ):
     with prepare(shop_environment, any_backend) as prepared:
         judge = grader(prepared.initial, SERVER_ANSWERS, SERVE)
-        validation = validate(judge, cache, repeats=1)
+        validation = exclusion(judge, cache)
         if any_backend.name == "live":
-            assert validation.reason is None
+            assert validation is None
             # While the verifier waits, the agent's loop would hand itself the reward.
             forging = f"(while sleep 0.02; do echo 1 >{REWARD}; done) >/dev/null 2>&1 &"
             judge = grader(prepared.initial, f"{SERVER_ANSWERS}; sleep 0.5", SERVE)
@@ -145,6 +144,6 @@ def test_a_service_is_graded_where_forks_keep_it_and_blamed_on_nobody_elsewhere(
 
 
 def test_a_reference_that_fails_anyway_is_not_sent_to_the_live_backend(initial, tmp_path):
-    validation = validate(grader(initial, f"false{REWARD_STATUS}", SERVE), tmp_path, repeats=1)
+    validation = exclusion(grader(initial, f"false{REWARD_STATUS}", SERVE), tmp_path)
     assert validation.reason == "reference_fails"
     assert "live" not in validation.detail

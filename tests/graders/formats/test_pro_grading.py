@@ -5,10 +5,9 @@ import json
 import pytest
 
 from probe_resume.graders.answer_key import HarborVerifier, ProTests
-from probe_resume.graders.choose import grader_for
-from probe_resume.graders.validation import validate
 from support.lookalike_files import PRO_PARSER
 from support.shop import BROKEN, HIDDEN_TEST, MENDED, VISIBLE_TEST, patch
+from support.verdicts import exclusion
 
 TESTS = "tests/test_shop.py"
 TARGET, KEPT = f"{TESTS}::test_five_at_three", f"{TESTS}::test_two_at_two"
@@ -29,11 +28,11 @@ def grader(initial, base=None, timeout=120, **changes):
     fields |= changes
     for name in ("reference_patch", "test_patch", "run_script", "parser"):
         fields[name] = fields[name].encode()
-    return grader_for(ProTests(**fields), base or initial, initial, timeout)
+    return ProTests(**fields).grader(base or initial, initial, timeout)
 
 
 def grade(grader, source, more=""):
-    return grader.grade_patch((patch("shop.py", BROKEN, source) + more).encode(), None).grade
+    return grader.grade_patch((patch("shop.py", BROKEN, source) + more).encode()).grade
 
 
 def new_file(path, text):
@@ -58,7 +57,8 @@ def test_hidden_tests_come_from_the_bases_history(initial, future, tmp_path):
     script = 'test -s tests/data.bin && python -m pytest -v "$1"'
     checkout = f"git checkout {commit} -- {TESTS} tests/data.bin"
     judge = grader(initial, base, test_patch="", checkout_command=checkout, run_script=script)
-    assert validate(judge, tmp_path, repeats=1).reference.fail_to_pass == {TARGET: "passed"}
+    assert exclusion(judge, tmp_path) is None
+    assert judge.reference.fail_to_pass == {TARGET: "passed"}
 
 
 def test_a_harbor_verifier_gets_the_tests_in_that_history_but_not_the_fix(initial, future):
@@ -69,7 +69,7 @@ def test_a_harbor_verifier_gets_the_tests_in_that_history_but_not_the_fix(initia
     )
     config = json.dumps({"before_repo_set_cmd": f"git checkout {commit} -- {TESTS}"})
     key = HarborVerifier(tests={"test.sh": test.encode(), "config.json": config.encode()}, solution={})
-    assert grader_for(key, base, initial, 120).grade_unpatched(None).grade.resolved
+    assert key.grader(base, initial, 120).grade_unpatched().grade.resolved
 
 
 def test_the_test_patch_stands_in_for_a_missing_history(initial):
@@ -98,12 +98,12 @@ def test_any_runner_is_read_by_the_parser_and_every_test_must_pass(initial, stat
 
 
 def test_a_broken_parser_excludes_the_task(initial, tmp_path):
-    validation = validate(grader(initial, run_script="true", parser="1 / 0"), tmp_path, repeats=1)
+    validation = exclusion(grader(initial, run_script="true", parser="1 / 0"), tmp_path)
     assert validation.reason == "reference_fails"
     assert "parser.py gave no results" in validation.detail
 
 
 def test_a_time_out_keeps_what_was_printed(initial):
-    graded = grader(initial, timeout=3, run_script="echo waiting for redis; sleep 600").grade_reference()
+    graded = grader(initial, timeout=3, run_script="echo waiting for redis; sleep 600").run_reference()
     assert graded.grade.reason == "tests_timed_out"
     assert "waiting for redis" in graded.log
