@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from probe_resume.graders import harbor_reset
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.graders.candidate import Candidate, stack
-from probe_resume.graders.evidence import network_line, telling_line
+from probe_resume.graders.evidence import failed_download, network_line, telling_line
 from probe_resume.graders.future_tests import checkouts_in
 from probe_resume.graders.grader import Graded, Grader, unresolved
 from probe_resume.graders.harbor_reward import LOGS, NoReward, read_reward
@@ -67,6 +67,14 @@ class HarborGrader(Grader):
         return graded.amended(
             detail=f"{graded.grade.detail} These were running, but not in the fork: {some(lost)}"
         )
+
+    def check_verifier(self) -> None:
+        """Most verifiers that cannot download their tools write reward 0, whatever the answer."""
+        start = self.guarded(lambda: self._graded(Candidate(self.initial), {}))
+        if start.grade.resolved or not (line := failed_download(start.log)):
+            return
+        if not (self.has_reference and self._own_reference().grade.resolved):
+            raise Ungradable("network", f"The verifier's own download fails. Log: {line}", start.log)
 
     def _graded(self, candidate: Candidate, undo: Files) -> Graded:
         with candidate.fork(undo, self._verifier_files) as sandbox:

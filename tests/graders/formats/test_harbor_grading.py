@@ -79,6 +79,26 @@ def test_a_verifier_that_never_rewards_is_the_tasks_fault(initial, tmp_path, tes
     assert caught.value.reason == reason
 
 
+FETCH = """python -c 'import socket; socket.gethostbyname("tools.invalid")' 2>&1 | tail -n 1"""
+
+
+@pytest.mark.parametrize(
+    ("test", "solve", "reason"),
+    [
+        (f"{FETCH}; uvx pytest{REWARD_STATUS}", MEND, "network"),
+        (f"{FETCH}; uvx pytest{REWARD_STATUS}", None, "network"),
+        (f"{FETCH}; grep -q '[*]' shop.py{REWARD_STATUS}", MEND, None),  # it did not need the download
+        (f"{FETCH}; {PYTEST}", "false", None),
+    ],
+)
+def test_a_verifier_whose_download_fails_is_excluded_without_validation(
+    initial, tmp_path, test, solve, reason
+):
+    problem = exclusion(grader(initial, test, solve), tmp_path, 0)
+    assert (problem and problem.reason) == reason
+    assert not problem or "uvx: command not found" in problem.log
+
+
 def test_the_tasks_own_time_limit(initial):
     judge = grader(initial, f"echo 1 >{REWARD}; sleep 600", timeout=0.5)
     assert judge.grade_unpatched().grade.reason == "tests_timed_out"
