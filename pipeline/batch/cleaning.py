@@ -16,6 +16,9 @@ from probe_resume.pipeline.sandbox.settings import SandboxSettings
 _SHELVES = {
     "mirrors": "git mirrors",
     "sdists": "source archives",
+    "packages": "downloaded packages",
+    "indexes": "indexes for the search for answers",
+    "searches": "results of that search",
     "validations": "validations",
     "agents": "command-line agents",
     "parcels": "sources sent to this worker",

@@ -48,6 +48,10 @@ def find_interpreter(version: str) -> Interpreter:
     )
 
 
+def own_interpreter() -> Interpreter:
+    return find_interpreter(f"{sys.version_info.major}.{sys.version_info.minor}")
+
+
 def _candidates(version: str) -> Iterator[str]:
     yield f"{sys.base_prefix}/bin/python{sys.version_info.major}.{sys.version_info.minor}"
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")

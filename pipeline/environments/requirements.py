@@ -1,4 +1,4 @@
-"""Installs a row's requirements, on the host, into what becomes the sandbox's virtual environment."""
+"""Installs a row's requirements into what becomes the sandbox's virtual environment."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.environments.interpreters import Interpreter
+from probe_resume.pipeline.environments.package_builds import isolated_uv
 from probe_resume.pipeline.environments.spec import BuiltEnvironment
 from probe_resume.pipeline.environments.tools import uv
 
@@ -34,24 +35,31 @@ def variables_of(environment: BuiltEnvironment, system_path: str) -> dict[str, s
     return defaults | environment.env
 
 
-def install_requirements(requirements: Sequence[str], python: Interpreter, venv: Path) -> None:
+def install_requirements(
+    requirements: Sequence[str], python: Interpreter, venv: Path, cache: Path, options: Sequence[str] = ()
+) -> None:
+    """`options` are uv's, to choose wheels for another Python. Without them, bytecode is compiled too."""
     if not requirements:
         return
+    if not options and python.minor_version != "3.6":  # uv needs 3.7 for it
+        options = ["--compile-bytecode"]
+    venv.mkdir(parents=True)
     with scratch_folder() as scratch:
         # Going through a real virtual environment avoids the layouts that distributions patch in.
-        made = uv("venv", "--no-project", "--python", python.executable, scratch)
-        compiling = () if python.minor_version == "3.6" else ("--compile-bytecode",)  # uv needs 3.7 for it
-        # Copies, since links would share their owner and content with uv's own cache.
-        install: list[str | Path] = ["pip", "install", *compiling, "--link-mode=copy", "--prefix", venv]
-        done = (
-            made if made.returncode else uv(*install, f"--python={scratch}/bin/python", "--", *requirements)
-        )
+        done = uv("venv", "--no-project", "--python", python.executable, scratch)
+        if not done.returncode:
+            # Copies, since links would share their owner and content with the cache.
+            where = ("--link-mode=copy", f"--prefix={venv}", f"--python={scratch}/bin/python")
+            arguments = ("pip", "install", *options, *where, "--", *requirements)
+            done = isolated_uv(arguments, python, cache, [Path(scratch), venv], requirements)
     if done.returncode:
         raise HarnessFault(f"the requirements could not be installed: {done.stderr.strip()[-1500:]}")
     point_scripts_at_venv(venv)
 
 
 def point_scripts_at_venv(venv: Path, python: str = f"{VENV}/bin/python") -> None:
+    if any((venv / name).is_symlink() for name in ("bin", "lib")):  # we would write wherever it leads
+        raise HarnessFault("a requirement's build put a link in place of the folder that it installs into")
     for script in venv.glob("bin/*"):
         if script.is_file() and not script.is_symlink():
             script.write_bytes(_SHEBANG.sub(f"#!{python}\n".encode(), script.read_bytes()))

@@ -1,4 +1,4 @@
-"""Runs uv on the host."""
+"""Runs uv on the host, for work that runs no package's code. The rest goes through package_builds."""
 
 import subprocess
 from pathlib import Path

@@ -17,8 +17,8 @@ from probe_resume.pipeline.core.cache import cached, remove
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.interpreters import Interpreter, find_interpreter
+from probe_resume.pipeline.environments.package_builds import isolated_uv
 from probe_resume.pipeline.environments.requirements import point_scripts_at_venv
-from probe_resume.pipeline.environments.tools import uv
 from probe_resume.pipeline.sandbox.interface import Entry, Snapshot
 from probe_resume.pipeline.sandbox.layers.host_tools import copy_libraries
 
@@ -44,7 +44,7 @@ def build_program(spec: AgentSpec, cache: Path) -> Path:
     python = find_interpreter(f"{sys.version_info.major}.{sys.version_info.minor}")
     recipe = [source.read_bytes() for source in _SOURCES]
     key = digest(python, spec.requirements, spec.excludes, spec.files_digest(), recipe)
-    return cached(cache.absolute() / "agents" / key, lambda folder: _build(spec, python, folder))
+    return cached(cache.absolute() / "agents" / key, lambda folder: _build(spec, python, folder, cache))
 
 
 @contextmanager
@@ -72,10 +72,10 @@ def _archive_in(folder: Path) -> Entry:
     return Entry((folder / "program.tar.gz").read_bytes())
 
 
-def _build(spec: AgentSpec, python: Interpreter, folder: Path) -> None:
+def _build(spec: AgentSpec, python: Interpreter, folder: Path, cache: Path) -> None:
     program = folder / "program"
     runtime = program / Path(RUNTIME).name
-    _install(spec, python, runtime / "packages")
+    _install(spec, python, runtime / "packages", cache)
     _copy_python(python, runtime)
     for name, source in spec.files.items():
         if source.is_dir():
@@ -94,14 +94,23 @@ def _build(spec: AgentSpec, python: Interpreter, folder: Path) -> None:
     remove(program)
 
 
-def _install(spec: AgentSpec, python: Interpreter, packages: Path) -> None:
+def _install(spec: AgentSpec, python: Interpreter, packages: Path, cache: Path) -> None:
     packages.mkdir(parents=True)
     if not spec.requirements:
         return
     excludes = packages.with_name("excludes.txt")
     excludes.write_text("\n".join(spec.excludes))
     options = ("--target", packages, "--excludes", excludes, "--compile-bytecode", "--link-mode=copy")
-    done = uv("pip", "install", "--python", python.executable, *options, "--", *spec.requirements)
+    arguments = (
+        "pip",
+        "install",
+        "--python",
+        python.executable,
+        *map(str, options),
+        "--",
+        *spec.requirements,
+    )
+    done = isolated_uv(arguments, python, cache, [packages.parent], spec.requirements)
     if done.returncode:
         raise HarnessFault(f"the agent's requirements could not be installed: {done.stderr.strip()[-1500:]}")
     point_scripts_at_venv(packages, PYTHON)

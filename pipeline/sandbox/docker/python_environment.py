@@ -1,7 +1,6 @@
 """An `environment` row as images on top of the base image: its Python, the requirements, the source."""
 
 import re
-import sys
 import tarfile
 import tempfile
 from collections.abc import Sequence
@@ -10,8 +9,8 @@ from shlex import quote
 
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import Plain
-from probe_resume.pipeline.environments.requirements import VENV, point_scripts_at_venv
-from probe_resume.pipeline.environments.tools import uv
+from probe_resume.pipeline.environments.interpreters import own_interpreter
+from probe_resume.pipeline.environments.requirements import VENV, install_requirements
 from probe_resume.pipeline.sandbox.docker.container import Container
 from probe_resume.pipeline.sandbox.interface import Shell
 
@@ -62,21 +61,14 @@ def make_venv(shell: Shell, wanted: str, base_image: str) -> None:
     )
 
 
-def install_requirements(
-    requirements: Sequence[str], shell: Shell, container: Container, scratch: Path
+def add_requirements(
+    requirements: Sequence[str], shell: Shell, container: Container, scratch: Path, cache: Path
 ) -> None:
     """The container has no network, so they are fetched here."""
     target = Target.model_validate_json(_run(shell, f"{VENV}/bin/python -I -c {quote(_DESCRIBE)}"))
-    prefix, ours = scratch / "root" / VENV[1:], scratch / "venv"
-    # Going through a real virtual environment avoids the layouts that distributions patch in.
-    done = uv("venv", "--no-project", "--python", sys.executable, ours)
-    if not done.returncode:
-        options = ("--python-version", target.version, "--python-platform", target.platform)
-        where = ("--python", ours / "bin/python", "--prefix", prefix, "--link-mode=copy")
-        done = uv("pip", "install", *options, *where, "--", *requirements)
-    if done.returncode:
-        raise HarnessFault(f"the requirements could not be installed: {done.stderr.strip()[-1500:]}")
-    point_scripts_at_venv(prefix)
+    prefix = scratch / "root" / VENV[1:]
+    options = ("--python-version", target.version, "--python-platform", target.platform)
+    install_requirements(requirements, own_interpreter(), prefix, cache, options)
     for library in list(prefix.glob("lib/python*")):
         library.rename(library.with_name(f"python{target.version.rpartition('.')[0]}"))
     upload_folder(prefix, VENV, container)

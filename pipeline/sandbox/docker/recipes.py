@@ -98,8 +98,8 @@ class Recipes:
 
         def add_requirements(sandbox: DockerSandbox) -> None:
             with self._scratch() as scratch:
-                python_environment.install_requirements(
-                    requirements, sandbox.shell, sandbox.container, scratch
+                python_environment.add_requirements(
+                    requirements, sandbox.shell, sandbox.container, scratch, cache
                 )
 
         def add_source(container: Container) -> None:

@@ -57,7 +57,7 @@ def _built_root(environment: BuiltEnvironment, store: LayerStore, cache: Path) -
         ),
         store.layer(
             digest(python.minor_version, requirements),
-            lambda layer: install_requirements(requirements, python, layer / VENV[1:]),
+            lambda layer: install_requirements(requirements, python, layer / VENV[1:], cache),
         ),
         store.layer(
             source_key(source, cache),
