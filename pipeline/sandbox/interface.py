@@ -1,10 +1,13 @@
 """What every backend provides. tests/sandbox/test_conformance.py holds each of them to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from io import BytesIO
+from os import fsdecode
 from typing import ClassVar, Literal, Protocol, Self
 
+from probe_resume.pipeline.environments.archives import StoredFile
 from probe_resume.pipeline.environments.spec import Environment
 
 MAX_OUTPUT_BYTES = 16_000
@@ -41,6 +44,7 @@ class Entry:
 # all that lies below. Missing parents are created, replacing any file or link in their way.
 Files = Mapping[str, Entry | None]
 Change = Literal["added", "modified", "deleted"]
+StoredLayer = tuple[str, Callable[[], Iterable[StoredFile]]]  # a name for its content, and its files
 
 
 class Shell(Protocol):
@@ -113,6 +117,20 @@ class Snapshot(Resource):
     @abstractmethod
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
         """Those of `paths` that exist, read without running anything. May raise TooLarge."""
+
+    def stored_layers(self) -> Iterator[StoredLayer]:
+        """A prepared state's files from the bottom up, to be searched for the answer.
+
+        A backend whose states share layers should give each by itself, so that it is read only once.
+        """
+
+        def files() -> Iterator[StoredFile]:
+            with self.fork() as sandbox:
+                sandbox.shell.run(f"find / -xdev -type f -size -{MAX_READ_BYTES}c -print0 >/.files", 3600)
+                paths = dict(sandbox.read(["/.files"]))["/.files"].data.split(b"\0")[:-1]
+            return ((path, BytesIO(entry.data)) for path, entry in self.read(map(fsdecode, paths)))
+
+        yield self.identity, files
 
 
 class Backend(Resource):

@@ -28,7 +28,7 @@ class Image:
     def __init__(self, image_id: str, key: str, parent: "Image | None", drop: Callable[[], object]) -> None:
         self.id = image_id
         self.key = key  # names its content; unlike the id, it is the same after a rebuild
-        self._parent = parent.hold() if parent else None
+        self.parent = parent.hold() if parent else None
         self._drop = drop
         self._holders = 1
         self._lock = threading.Lock()
@@ -44,8 +44,8 @@ class Image:
             if self._holders:
                 return
         self._drop()
-        if self._parent:
-            self._parent.release()
+        if self.parent:
+            self.parent.release()
 
     def __enter__(self) -> Self:
         return self

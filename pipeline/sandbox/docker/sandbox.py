@@ -13,10 +13,19 @@ from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
 from probe_resume.pipeline.sandbox.docker.image_cache import Image
+from probe_resume.pipeline.sandbox.docker.layers import stored_layers
 from probe_resume.pipeline.sandbox.docker.listing import Listing
 from probe_resume.pipeline.sandbox.docker.reading import Reader
 from probe_resume.pipeline.sandbox.docker.writing import Edits, plan_edits
-from probe_resume.pipeline.sandbox.interface import Change, Entry, Files, Sandbox, Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.interface import (
+    Change,
+    Entry,
+    Files,
+    Sandbox,
+    Snapshot,
+    StoredLayer,
+    Wrecked,
+)
 from probe_resume.pipeline.sandbox.layers.stack import parts
 from probe_resume.pipeline.sandbox.shell.launch import Launch, is_shell_itself
 from probe_resume.pipeline.sandbox.shell.persistent import PersistentShell
@@ -69,6 +78,9 @@ class DockerSnapshot(Snapshot):
 
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
         return self.reader().read(paths)
+
+    def stored_layers(self) -> Iterator[StoredLayer]:
+        return stored_layers(self.root.host, self.root.image)
 
     def reader(self) -> Reader:
         """An image's files can be reached only through a container, which need not run."""

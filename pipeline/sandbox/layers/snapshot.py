@@ -1,11 +1,15 @@
 """What snapshots made of layers have in common, whatever runs them."""
 
+import os
+import stat
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
-from probe_resume.pipeline.sandbox.interface import Change, Entry, Snapshot
+from probe_resume.pipeline.environments.archives import StoredFile
+from probe_resume.pipeline.sandbox.interface import Change, Entry, Snapshot, StoredLayer
 from probe_resume.pipeline.sandbox.layers.recipes import Root
-from probe_resume.pipeline.sandbox.layers.stack import LayerStack
+from probe_resume.pipeline.sandbox.layers.stack import LayerStack, readable
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 
 
@@ -28,6 +32,10 @@ class LayeredSnapshot(Snapshot):
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
         return LayerStack(self.layers).read(paths)
 
+    def stored_layers(self) -> Iterator[StoredLayer]:
+        # With its date, since a layer that is built anew may hold newer packages.
+        return ((f"{x.name} {x.stat().st_mtime_ns}", partial(_files_in, x)) for x in self.root.layers)
+
     def close(self) -> None:
         held, self._held = self._held, ()
         if held:
@@ -43,3 +51,17 @@ class LayeredSnapshot(Snapshot):
         own = str(folder)[skip:]
         # Without `volatile`, every unmount would flush the whole disk.
         return f"lowerdir={lower},upperdir={own}/upper,workdir={own}/work,userxattr,volatile"
+
+
+def _files_in(layer: Path) -> Iterator[StoredFile]:
+    linked: dict[int, str] = {}
+    for folder, _, names in os.walk(layer):
+        for source in (f"{folder}/{name}" for name in names):
+            path, status = source.removeprefix(str(layer)), os.lstat(source)
+            if not stat.S_ISREG(status.st_mode):
+                continue
+            if status.st_nlink > 1 and linked.setdefault(status.st_ino, path) != path:
+                yield path, linked[status.st_ino]
+                continue
+            with readable(source, status), open(source, "rb") as file:
+                yield path, file

@@ -1,0 +1,138 @@
+"""Searches a prepared state for its task's answer, by content."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from os import fsdecode
+from pathlib import Path, PurePosixPath
+from shlex import quote
+from typing import NamedTuple
+
+from probe_resume.graders.answer_key import AnswerKey, HarborVerifier
+from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.environments.line_index import Contents, LineIndex, Place, squeezed
+from probe_resume.pipeline.sandbox.interface import Snapshot, TooLarge
+from probe_resume.pipeline.tasks.answer_lines import Addition, additions, holders, is_test_code
+
+_VERSION = 1  # of the rules, since results are cached
+_SHORTEST_COPY = 40  # characters, without spaces
+_SECONDS_FOR_GIT = 600
+
+
+class Leak(NamedTuple):
+    where: str  # the file, and its name in an archive
+    remove: str  # the file, its archive, or the whole package that it is part of
+    is_committed: bool  # so git would still have it
+
+
+def find_leaks(key: AnswerKey, statement: str, state: Snapshot, cache: Path) -> list[Leak]:
+    def search(entry: Path) -> None:
+        entry.write_text(json.dumps(sorted(set(_Search(key, statement, state, cache).leaks()))))
+
+    entry = cached(cache / "searches" / f"{digest(state.identity, key, statement, _VERSION)}.json", search)
+    return [Leak(*leak) for leak in json.loads(entry.read_bytes())]
+
+
+def removal_script(leaks: list[Leak]) -> str:
+    lines = ["set -e"]
+    for path in sorted({PurePosixPath(leak.remove) for leak in leaks}):
+        bytecode = f"{quote(f'{path.parent}/__pycache__/{path.stem}')}.*.pyc {quote(f'{path}c')}"
+        lines.append(f"rm -rf -- {quote(str(path))} {bytecode if path.suffix == '.py' else ''}")
+    return "\n".join(lines)
+
+
+class _Search:
+    def __init__(self, key: AnswerKey, statement: str, state: Snapshot, cache: Path) -> None:
+        self._key, self._statement, self._state = key, statement, state
+        self._contents = Contents(
+            [LineIndex.cached(name, files, cache) for name, files in state.stored_layers()]
+        )
+        self._additions = additions(key)
+        self._changed = {self._in_repository(each.path) for each in self._additions if each.path}
+        solution = key.solution.values() if isinstance(key, HarborVerifier) else ()
+        self._told = statement + "\n" + b"\n".join(solution).decode(errors="replace")
+
+    def leaks(self) -> Iterator[Leak]:
+        for addition in self._additions:
+            is_given = self._is_in_repository if addition.path else self._is_to_be_worked_on
+            start = self._read(self._in_repository(addition.path)) if addition.path else b""
+            for holder in holders(addition, start or b"", self._statement, self._contents, is_given):
+                if self._read(holder.place.path) is not None:
+                    yield Leak(str(holder.place), self._copy_around(holder.place, addition), False)
+        for text, even_if_given in self._key_files():
+            for place in self._contents.holding(
+                [whole] if len(whole := squeezed(text)) >= _SHORTEST_COPY else []
+            ):
+                is_meant = place.path in self._statement or (
+                    not even_if_given and self._is_to_be_worked_on(place)
+                )
+                if not is_meant and self._read(place.path) is not None:
+                    yield Leak(str(place), place.path, place.path in self._committed)
+
+    def _key_files(self) -> Iterator[tuple[bytes, bool]]:
+        """Those whose copies count, and whether they do even among the files to be worked on."""
+        key = self._key
+        if isinstance(key, HarborVerifier):
+            scripts = (
+                text for name, text in key.solution.items() if name.endswith(("solve.sh", ".patch", ".diff"))
+            )
+            yield from ((text, True) for text in scripts)
+            hides_tests = not re.search(r"test", self._statement, re.I)
+            yield from ((text, hides_tests) for name, text in key.tests.items() if is_test_code(name))
+        else:
+            yield from ((getattr(key, name, b""), True) for name in ("reference_patch", "test_patch"))
+
+    def _is_in_repository(self, place: Place) -> bool:
+        """What the task's own repository holds at its start is the agent's to read."""
+        if place.path in self._changed:
+            return True
+        if not place.path.startswith(f"{self._state.workdir.rstrip('/')}/"):
+            return False
+        return place.path in self._committed if self._committed else self._is_to_be_worked_on(place)
+
+    def _is_to_be_worked_on(self, place: Place) -> bool:
+        """Where the answer is a script: the working folder, and files that it or the statement names."""
+        folder, name = posixpath.split(place.path)
+        is_named = name in self._told and re.search(
+            rf"{re.escape(folder)}/?(?:{re.escape(name)}|[\s'\"`;]|$)", self._told
+        )
+        is_at_hand = is_named or place.path.startswith(f"{self._state.workdir}/")
+        return bool(is_at_hand) and self._read(place.path) is not None
+
+    @cached_property
+    def _committed(self) -> set[str]:
+        listing = "/tmp/committed-files"
+        # Naming the repository passes git's check of who owns the folder.
+        command = f"git --git-dir=.git --work-tree=. ls-files -z --recurse-submodules >{listing}"
+        with self._state.fork() as sandbox:
+            if sandbox.shell.run(f"mkdir -p /tmp; {command}", _SECONDS_FOR_GIT).timed_out:
+                raise HarnessFault("listing the repository's files timed out")
+            names = dict(sandbox.read([listing]))[listing].data.split(b"\0")[:-1]
+        return {self._in_repository(fsdecode(name)) for name in names}
+
+    def _copy_around(self, place: Place, addition: Addition) -> str:
+        """The rest of a later release tells of the fix too, in words that no search would find."""
+        if place.member:
+            return place.path
+        top, changed = PurePosixPath(place.path), PurePosixPath(addition.path)
+        while top.name == changed.name and top.parent.name == changed.parent.name != "":
+            if self._read(f"{top.parent}/__init__.py") is None or self._in_repository(
+                str(changed.parent)
+            ) == str(top.parent):
+                break
+            top, changed = top.parent, changed.parent
+        return str(top)
+
+    def _in_repository(self, name: str) -> str:
+        return posixpath.normpath(posixpath.join(self._state.workdir, name))
+
+    def _read(self, path: str) -> bytes | None:
+        """None where it is no file. An index does not know that a later layer deleted it."""
+        with suppress(TooLarge):
+            return next((entry.data for _, entry in self._state.read([path]) if entry.kind == "file"), None)
+        return b""
