@@ -19,9 +19,13 @@ def normal(name: str) -> str:
     return re.sub(r"[-_.]+", "_", name).lower()
 
 
+def import_roots(repository: Path) -> "list[Path]":
+    return [repository, repository / "src", repository / "lib"]
+
+
 def importable_names(repository: Path) -> "set[str]":
     names = set()
-    for folder in (repository, repository / "src", repository / "lib"):
+    for folder in import_roots(repository):
         names |= {path.parent.name for path in folder.glob("*/__init__.py")}
         names |= {path.stem for path in folder.glob("*.py")}
     return names - NOT_THE_PROJECT
@@ -54,10 +58,19 @@ def drop_installed(site: Path, distributions: "set[str]", modules: "set[str]") -
             folder.rmdir()  # or it would still import, as an empty namespace package
 
 
-def drop_vendored(site: Path, modules: "set[str]") -> None:
+def drop_vendored(site: Path, repository: Path, modules: "set[str]") -> None:
+    """A link to the project takes each copy's place, so that pip, which vendors several, keeps working."""
     for path in list(site.rglob("*")):
-        if path.parent.name in VENDOR_FOLDERS and path.name in modules and path.is_dir():
+        if (
+            path.parent.name in VENDOR_FOLDERS
+            and path.name in modules
+            and path.is_dir()
+            and not path.is_symlink()
+        ):
             shutil.rmtree(str(path))
+            own = [top / path.name for top in import_roots(repository) if (top / path.name).is_dir()]
+            if own:
+                path.symlink_to(own[0])
 
 
 if __name__ == "__main__":
@@ -67,4 +80,4 @@ if __name__ == "__main__":
             packages, set(map(normal, [*sys.argv[2:], *declared_names(here)])), importable_names(here)
         )
     else:
-        drop_vendored(packages, importable_names(here))
+        drop_vendored(packages, here, importable_names(here))

@@ -12,14 +12,14 @@ from probe_resume.pipeline.environments.spec import BuiltEnvironment
 from probe_resume.pipeline.environments.tools import uv
 
 VENV = "/opt/venv"
-_BUILD_TOOLS = ("pip", "setuptools", "wheel")
+_BUILD_TOOLS = ("setuptools", "wheel")
 # How uv starts a script: a #! line, or two more lines where the path is long or holds a space.
 _SHEBANG = re.compile(rb"\A#!(?:/bin/sh\n'''exec' .*\n' '''|\S*python\S*)\n")
 
 
 def requirements_of(environment: BuiltEnvironment) -> tuple[str, ...]:
-    """An `install` command has no network, so what it builds with must be there already."""
-    return tuple(sorted({*environment.requirements, *(_BUILD_TOOLS if environment.install else ())}))
+    """Agents expect pip. An `install` command has no network, so what it builds with must be there too."""
+    return tuple(sorted({*environment.requirements, "pip", *(_BUILD_TOOLS if environment.install else ())}))
 
 
 def variables_of(environment: BuiltEnvironment, system_path: str) -> dict[str, str]:
@@ -39,8 +39,6 @@ def install_requirements(
     requirements: Sequence[str], python: Interpreter, venv: Path, cache: Path, options: Sequence[str] = ()
 ) -> None:
     """`options` are uv's, to choose wheels for another Python. Without them, bytecode is compiled too."""
-    if not requirements:
-        return
     if not options and python.minor_version != "3.6":  # uv needs 3.7 for it
         options = ["--compile-bytecode"]
     venv.mkdir(parents=True)

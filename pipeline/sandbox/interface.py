@@ -150,6 +150,10 @@ class Backend(Resource):
         """Why this backend cannot get that environment on this machine, with the remedy. Cheap."""
         return None
 
+    def host_programs(self, environment: Environment) -> dict[str, str]:
+        """What that environment borrows from this machine, by name. It differs between machines."""
+        return {}
+
     @abstractmethod
     def base(self, environment: Environment) -> Snapshot:
         """The environment as built or pulled. It may hold the answer: never give it to an agent."""

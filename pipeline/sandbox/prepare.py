@@ -1,9 +1,10 @@
 """The prepare stage: from an environment to the state that agents start in."""
 
 from dataclasses import dataclass
+from posixpath import basename
 
 from probe_resume.pipeline.core.errors import Ungradable
-from probe_resume.pipeline.environments.finishing import finishing_script
+from probe_resume.pipeline.environments.finishing import PROJECT_FILES, finishing_script
 from probe_resume.pipeline.environments.history import pruning_script
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment
 from probe_resume.pipeline.sandbox.interface import Backend, Resource, Shell, Snapshot, Wrecked
@@ -25,7 +26,9 @@ def prepare(environment: Environment, backend: Backend) -> Prepared:
     base = _base(environment, backend)
     try:
         if isinstance(environment, BuiltEnvironment):
-            return Prepared(base, backend.derive(base, finishing_script(environment), _SECONDS_TO_SET_UP))
+            found = base.read(f"{base.workdir}/{name}" for name in PROJECT_FILES)
+            script = finishing_script(environment, {basename(path): entry.data for path, entry in found})
+            return Prepared(base, backend.derive(base, script, _SECONDS_TO_SET_UP))
         if environment.prune_history:
             return Prepared(base, backend.derive(base, pruning_script(), _SECONDS_TO_SET_UP))
         return Prepared(base, base)

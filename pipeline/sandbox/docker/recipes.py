@@ -108,8 +108,8 @@ class Recipes:
                 python_environment.upload_folder(scratch / "source", environment.workdir, container)
 
         image = held.enter_context(self.after_running(image, setting_up, environment.python, add_python))
-        if requirements := requirements_of(environment):
-            image = held.enter_context(self.after_running(image, setting_up, requirements, add_requirements))
+        requirements = requirements_of(environment)
+        image = held.enter_context(self.after_running(image, setting_up, requirements, add_requirements))
         image = held.enter_context(self._after_writing(image, source_key(source, cache), add_source))
         variables |= variables_of(environment, variables.get("PATH", SYSTEM_PATH))
         return self.prepared(image, Launch(workdir=environment.workdir, env=variables))

@@ -1,5 +1,6 @@
 """The root of an `environment` row: copies of listed host programs, and nothing else of the host."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -28,6 +29,10 @@ class Toolset:
         versions = [(path, os.stat(path).st_mtime_ns) for path in self.found().values()]
         return digest(versions, self.data, _SYSTEM_FILES)
 
+    @cached_property
+    def hashes(self) -> dict[str, str]:
+        return {name: file_hash(path) for name, path in self.found().items()}
+
     def copy_to(self, layer: Path) -> None:
         _make_skeleton(layer)
         programs = self.found()
@@ -52,7 +57,7 @@ SHELL_TOOLS = Toolset(
         du df dd truncate split sync pwd readlink realpath basename dirname link unlink
         sort uniq cut paste join comm tr wc nl od tee fold fmt expand seq expr shuf rev column hexdump xxd
         base64 cksum md5sum sha1sum sha256sum sha512sum date id whoami uname hostname nproc printenv
-        tty stty getconf getent locale grep egrep fgrep rg sed awk find xargs which tree
+        tty stty getconf getent locale grep egrep fgrep rg sed awk find xargs which tree file
         diff diff3 cmp patch git tar gzip gunzip zcat bzip2 xz zip unzip less more
         ps kill pkill pgrep killall free uptime time make jq curl ss tmux perl
     """,
@@ -63,6 +68,7 @@ SHELL_TOOLS = Toolset(
         /lib/*-gnu/lib[dr][lt].so.? /lib/*-gnu/libpthread.so.0 /lib/*-gnu/libutil.so.1
         /lib64/lib[dr][lt].so.? /lib64/libpthread.so.0 /lib64/libutil.so.1
         /lib/*/libnss_files.so.2 /lib64/libnss_files.so.2 /etc/protocols /etc/services
+        /usr/share/misc/magic.mgc /usr/share/file/misc/magic.mgc
     """,
 )
 COMPILERS = Toolset(
@@ -83,6 +89,11 @@ _SYSTEM_FILES = {
     "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     "etc/gitconfig": "[user]\nname = Agent\nemail = agent@sandbox.invalid\n",
 }
+
+
+def file_hash(path: str) -> str:
+    with open(path, "rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
 
 
 def copy_libraries(binaries: Iterable[str], layer: Path) -> None:

@@ -1,6 +1,7 @@
 """Which cached layers an environment is made of."""
 
 import os
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from probe_resume.pipeline.environments.requirements import (
 from probe_resume.pipeline.environments.sources import source_key, write_source
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment
 from probe_resume.pipeline.sandbox.images.root import unpack_image
-from probe_resume.pipeline.sandbox.layers.host_tools import COMPILERS, SHELL_TOOLS
+from probe_resume.pipeline.sandbox.layers.host_tools import COMPILERS, SHELL_TOOLS, file_hash
 from probe_resume.pipeline.sandbox.layers.python_copy import copy_python
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH, Launch
@@ -42,6 +43,16 @@ def root_of(environment: Environment, store: LayerStore, cache: Path) -> Root:
 def bare_root(store: LayerStore) -> Root:
     """The shell tools alone."""
     return Root((store.layer(SHELL_TOOLS.key, SHELL_TOOLS.copy_to),), Launch(workdir="/"))
+
+
+def borrowed_programs(environment: BuiltEnvironment) -> dict[str, str]:
+    python = find_interpreter(environment.python)
+    programs = SHELL_TOOLS.hashes | (COMPILERS.hashes if environment.install else {})
+    described = {
+        "(system)": platform.platform(),
+        "python": f"{python.version} {file_hash(python.executable)}",
+    }
+    return dict(sorted((programs | described).items()))
 
 
 def _built_root(environment: BuiltEnvironment, store: LayerStore, cache: Path) -> Root:

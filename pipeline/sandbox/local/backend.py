@@ -12,7 +12,7 @@ from probe_resume.pipeline.environments.interpreters import find_interpreter
 from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment
 from probe_resume.pipeline.sandbox.images.root import image_obstacle
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot
-from probe_resume.pipeline.sandbox.layers.recipes import Root, bare_root, root_of
+from probe_resume.pipeline.sandbox.layers.recipes import Root, bare_root, borrowed_programs, root_of
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.local.bubblewrap import UNPRIVILEGED_USER
 from probe_resume.pipeline.sandbox.local.sandbox import Host, LocalSnapshot
@@ -61,6 +61,9 @@ class LocalBackend(Backend):
         except HarnessFault as missing:
             return str(missing)
         return None
+
+    def host_programs(self, environment: Environment) -> dict[str, str]:
+        return {} if isinstance(environment, ImageEnvironment) else borrowed_programs(environment)
 
     def base(self, environment: Environment) -> Snapshot:
         root = root_of(environment, self._host.store, self._host.limits.cache)
