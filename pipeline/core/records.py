@@ -40,6 +40,7 @@ class Usage(Record):
     output_tokens: int = 0  # reasoning included
     reasoning_tokens: int = 0  # where the provider counts them apart
     cost_usd: float | None = 0.0  # None: the price is unknown
+    effort: str | None = None  # the reasoning effort of the first reply that had a known one
 
     def __add__(self, other: "Usage") -> "Usage":
         mine, theirs = self.cost_usd, other.cost_usd
@@ -51,6 +52,7 @@ class Usage(Record):
             output_tokens=self.output_tokens + other.output_tokens,
             reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
             cost_usd=None if mine is None or theirs is None else mine + theirs,
+            effort=self.effort or other.effort,
         )
 
 
