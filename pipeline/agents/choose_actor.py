@@ -16,27 +16,26 @@ from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.agents.python_actor import (
     PythonActor,
     import_agent,
-    names_python_object,
-    source_digest,
 )
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.lookup import is_import_path, source_digest
 from probe_resume.pipeline.sandbox.interface import Sandbox, Snapshot
 
 
 def check_agent(agent: str) -> None:
     """Raise InputError, before anything is spent, where `agent` cannot be used."""
-    if names_python_object(agent):
+    if is_import_path(agent):
         import_agent(agent)
     else:
         check_spec(agent)
 
 
 def is_command_line(agent: str | None) -> TypeGuard[str]:
-    return agent is not None and not names_python_object(agent)
+    return agent is not None and not is_import_path(agent)
 
 
 def agent_content(agent: str) -> str:
-    return agent_digest(agent) if is_command_line(agent) else source_digest(agent)
+    return agent_digest(agent) if is_command_line(agent) else source_digest(agent, import_agent(agent))
 
 
 def prepare_agent(

@@ -1,11 +1,6 @@
 """Someone's own actor, written in Python and named as module:attribute."""
 
-import inspect
-import pkgutil
-import re
-import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import cast
 
 from probe_resume.pipeline.agents.actor_interface import Actor, GaveUp
@@ -16,7 +11,7 @@ from probe_resume.pipeline.agents.tool_loop import MAX_CALLS
 from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
 from probe_resume.pipeline.agents.user_thread import UserThread
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.records import Usage
 from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult, Resource, Shell
 
@@ -63,34 +58,13 @@ class Job:
         self._thread.request(charge)
 
 
-def names_python_object(agent: str) -> bool:
-    return re.fullmatch(r"[\w.]+:[\w.]+|.+\.py(:[\w.]+)?", agent) is not None
-
-
 def import_agent(name: str) -> Callable[[Job], Actor]:
-    if name.partition(":")[0].endswith(".py"):
-        raise InputError(
-            f"Name the agent as module:attribute, not by its file {name}: "
-            "the class Agent in my/agent.py is my.agent:Agent."
-        )
-    # A console script, unlike `python -m`, does not look in the current folder.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    try:
-        found = pkgutil.resolve_name(name)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"Cannot import the agent {name}: {type(error).__name__}: {error}") from error
+    found = look_up("agent", name)
     if not callable(found):
         raise InputError(f"The agent {name} must be a class or function that takes a Job and gives an actor.")
     if isinstance(found, type) and not hasattr(found, "work"):
         raise InputError(f"The agent {name} has no method work(shell, feedback).")
     return cast(Callable[[Job], Actor], found)
-
-
-def source_digest(name: str) -> str:
-    """Changes with the file that defines the agent, so that a run never mixes two versions of it."""
-    file = getattr(inspect.getmodule(import_agent(name)), "__file__", None)
-    return digest(name, file and Path(file).read_bytes())
 
 
 class PythonActor(Resource):

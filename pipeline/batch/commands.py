@@ -1,126 +1,239 @@
-"""`validate`, `run` and `grade`: each plans its jobs, and all carry them out in the same way."""
+"""`prepare`, `validate`, `run`, `grade` and `regrade`. Each plans its trials, and all run them alike."""
 
+import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from tqdm import tqdm
+
+from probe_resume import __version__
 from probe_resume.graders.grader import code_digest
-from probe_resume.pipeline.batch.checks import keep_out_of_sandboxes, require_a_backend
-from probe_resume.pipeline.batch.execution import Batch, execute, pending_jobs
-from probe_resume.pipeline.batch.job import GOLD, Grading, Job, Solver
-from probe_resume.pipeline.batch.manifest import Command, Limits, RunManifest, task_hashes
-from probe_resume.pipeline.batch.options import BatchOptions, RunOptions
-from probe_resume.pipeline.batch.run_folder import GRADABLE_TASKS, RunFolder
-from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT
+from probe_resume.pipeline.batch.batch import Batch, carry_out, keep_out_of_sandboxes
+from probe_resume.pipeline.batch.options import (
+    DEFAULT_WORKERS,
+    BatchOptions,
+    GradeOptions,
+    PrepareOptions,
+    RegradeOptions,
+    RunOptions,
+)
+from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.plain import digest
-from probe_resume.pipeline.sandbox.backends import Backends
-from probe_resume.pipeline.tasks.load import LoadedTask, load_tasks
-from probe_resume.pipeline.tasks.manifest import read_manifest, refuse_circular
+from probe_resume.pipeline.core.records import NO_PREDICTION, Result
+from probe_resume.pipeline.core.threads import Stopper, on_threads
+from probe_resume.pipeline.runs.folder import GRADABLE_TASKS, TASK_MANIFEST, RunFolder
+from probe_resume.pipeline.runs.manifest import Command, RunManifest, read_run_manifest
+from probe_resume.pipeline.runs.results import RESULTS, read_results
+from probe_resume.pipeline.sandbox.interruption import interruptible
+from probe_resume.pipeline.tasks.hashes import task_hashes
+from probe_resume.pipeline.tasks.load import load_tasks
+from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.tasks.manifest import (
+    Exclusion,
+    Provenance,
+    TaskManifest,
+    read_manifest,
+    refuse_circular,
+    write_manifest,
+)
+from probe_resume.pipeline.tasks.sources import public_name
+from probe_resume.pipeline.tasks.write import write_task_set
+from probe_resume.pipeline.trial.options import GradingOptions
+from probe_resume.pipeline.trial.plan import GOLD, Trial
+from probe_resume.pipeline.trial.prepare import PreparedTasks
 
 MAX_TRIALS = 1_000_000
 
 
 def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) -> Batch:
-    from probe_resume.pipeline.batch.solver import solver_of
+    # Imported here, since grading a patch needs no model.
+    from probe_resume.pipeline.strategies.solve import check_settings
+    from probe_resume.pipeline.trial.solve import agent_hashes
 
-    tasks = load_tasks(source, options.only, options.tiers)
+    spelled_out = options.models_spelled_out() | {"critic": options.access}
+    tasks = _load(source, options)
     if len(tasks) * options.trials > MAX_TRIALS:
         raise InputError(f"A batch can hold at most {MAX_TRIALS:,} trials.")
-    solver, grading = solver_of(options, [each.task for each in tasks], scripted), _grading(options)
-    jobs = [
-        Job(loaded, grading, options.model, trial, solver=solver)
+    check_settings(options.agent_settings())
+    if not (options.time_limit or any(each.task.time_limit for each in tasks)):
+        spelled_out["time_limit"] = DEFAULT_TIME_LIMIT
+    if options.agent and (agent_file := user_path(options.agent)).is_file():
+        spelled_out["agent"] = str(agent_file.absolute())
+    options = options.model_copy(update=spelled_out)
+    agents, grading = options.agent_settings(), options.part(GradingOptions)
+    trials = [
+        Trial(loaded, grading, agents.actor_model.name, number, agents, scripted=scripted)
         for loaded in tasks
-        for trial in range(options.trials)
+        for number in range(options.trials)
     ]
-    return _carry_out("run", source, jobs, out, options, solver, options.max_cost)
+    endpoints = tuple({model.base_url or "": None for model in agents.models.values()})
+    manifest = _manifest(
+        "run", source, tasks, options, hashes=agent_hashes(agents), scripted=scripted, endpoints=endpoints
+    )
+    return _start(manifest, trials, out, options, cap=options.max_cost)
 
 
-def grade(source: str, predictions: str, out: Path, options: BatchOptions) -> Batch:
-    tasks, grading = load_tasks(source, options.only, options.tiers), _grading(options)
-    if predictions == GOLD:
-        return _carry_out("grade", source, [Job(loaded, grading, GOLD) for loaded in tasks], out, options)
+def grade(source: str, predictions: str, out: Path, options: GradeOptions) -> Batch:
     from probe_resume.pipeline.tasks.predictions import load_predictions
 
-    by_id = {loaded.task.instance_id: (index, loaded) for index, loaded in enumerate(tasks)}
-    found = load_predictions(user_path(predictions), tasks, options.only)
-    jobs = [
-        Job(by_id[each.instance_id][1], grading, each.model, patch=each.patch)
-        for each in sorted(found, key=lambda each: by_id[each.instance_id][0])
-    ]
-    return _carry_out("grade", source, jobs, out, options)
+    tasks, grading = _load(source, options), options.part(GradingOptions)
+    patches: dict[tuple[str, str], bytes | None] = {(each.task.instance_id, GOLD): None for each in tasks}
+    if predictions != GOLD:
+        found = load_predictions(user_path(predictions), tasks, options.only)
+        patches = {(each.instance_id, each.model): each.patch for each in found}
+    models = dict.fromkeys(model for _, model in patches)
+    trials, missing, hashes = [], [], dict[str, dict[str, str]]()
+    for loaded in tasks:
+        name = loaded.task.instance_id
+        for model in models:
+            trial = Trial(loaded, grading, model, patch=patches.get((name, model)))
+            if (name, model) in patches:
+                trials.append(trial)
+                hashes.setdefault(name, {})[model] = digest(trial.patch)
+            elif not options.only_predicted:
+                detail = "The predictions hold no patch for this task."
+                missing.append(trial.result("unresolved", reason=NO_PREDICTION, detail=detail, folder=None))
+    predicted = [loaded for loaded in tasks if loaded.task.instance_id in hashes]
+    return _start(
+        _manifest("grade", source, predicted, options, patches=hashes), trials, out, options, missing
+    )
 
 
 def validate(source: str, out: Path, options: BatchOptions) -> Batch:
-    from probe_resume.pipeline.batch.gradable import write_gradable
-
     if options.no_validate:
         raise InputError("`validate` cannot go with --no-validate.")
     if user_path(source).resolve() == (out / GRADABLE_TASKS).resolve():
         raise InputError(f"{source} would be overwritten by the gradable tasks. Choose another --out.")
-    tasks = load_tasks(source, options.only, options.tiers)
-    jobs = [Job(loaded, _grading(options), GOLD, validate_only=True) for loaded in tasks]
-    batch = _carry_out("validate", source, jobs, out, options)
+    tasks, grading = _load(source, options), options.part(GradingOptions)
+    trials = [Trial(loaded, grading, GOLD, validate_only=True) for loaded in tasks]
+    batch = _start(_manifest("validate", source, tasks, options), trials, out, options)
     if not batch.stopped:
-        write_gradable(source, tasks, options.tiers, out)
+        _write_gradable(source, tasks, options, out)
     return batch
 
 
-def _grading(options: BatchOptions) -> Grading:
-    return Grading(repeats=0 if options.no_validate else options.repeats, test_timeout=options.test_timeout)
-
-
-def _carry_out(
-    command: Command,
-    source: str,
-    jobs: Sequence[Job],
-    out: Path,
-    options: BatchOptions,
-    solver: Solver | None = None,
-    cap: float | None = None,
-) -> Batch:
-    tasks = list({job.loaded.task.instance_id: job.loaded for job in jobs}.values())
+def regrade(run: Path, out: Path, given: RegradeOptions) -> Batch:
+    old = read_run_manifest(run)
+    if run.resolve() == out.resolve():
+        raise InputError("`regrade` keeps the run as it is. Choose another --out.")
+    changes = given.model_dump(exclude_unset=True, exclude={"tasks"})
+    options, source = RunOptions.of_run(old, **changes), given.tasks or old.source
+    try:
+        tasks = [each for each in load_tasks(source) if each.task.instance_id in old.tasks]
+    except InputError as problem:
+        raise InputError(f"{problem} If the run's tasks have moved, name them with --tasks.") from None
     keep_out_of_sandboxes(tasks, {"--out": out, "The cache": options.cache})
-    if options.tiers:
-        refuse_circular(read_manifest(options.tiers), out / "results.jsonl", {job.model for job in jobs})
-    patches: dict[str, dict[str, str]] = {}
-    for job in jobs if command == "grade" else ():
-        patches.setdefault(job.loaded.task.instance_id, {})[job.model] = digest(job.patch)
-    manifest = RunManifest(
-        command=command,
-        grader=code_digest(),
-        source=str(user_path(source).absolute()) if user_path(source).exists() else source,
-        sandbox=Limits(**options.model_dump(include=set(Limits.model_fields))),
-        grading=_grading(options),
-        solver=solver,
-        endpoints=tuple({model.base_url or "": None for model in solver.models.values()}) if solver else (),
-        tasks=task_hashes(tasks, options.cache),
-        patches=patches,
+    hashes = task_hashes(tasks, options.cache)
+    if not given.tasks and (changed := [name for name in hashes if hashes[name] != old.tasks[name]]):
+        raise InputError(
+            f"Task {changed[0]!r} has changed since the run. To grade against the tasks as they are now, "
+            f"give --tasks {source}."
+        )
+    binding = options.to_store("binding")
+    manifest = old.model_copy(
+        update={
+            "run_id": secrets.token_hex(8),
+            "regraded_from": old.run_id,
+            "version": __version__,
+            "grader": code_digest(),
+            "source": _place(source),
+            "settings": old.settings | {name: binding[name] for name in changes.keys() & binding.keys()},
+            "tasks": old.tasks | hashes,
+        }
     )
     with RunFolder(out) as folder:
+        if not (begun := folder.manifest()):
+            folder.copy_from(run, manifest.model_copy(update={"grader": ""}))  # nothing is graded by ours yet
+        elif begun.regraded_from != old.run_id:
+            raise InputError(f"{out} holds another run. Choose another --out.")
+        else:
+            manifest = folder.reconcile(manifest, {})
+        return carry_out(folder, manifest, [], options)
+
+
+def prepare(source: str, options: PrepareOptions) -> dict[str, Exception | None]:
+    """Build every environment ahead of a batch. Returns what went wrong, by task."""
+    from probe_resume.pipeline.agents.choose_actor import prepare_agent
+
+    def build(loaded: LoadedTask) -> tuple[str, Exception | None]:
         try:
-            manifest = folder.reconcile(manifest)
-            jobs = pending_jobs(jobs, folder)
-            if solver and jobs and not options.scheduler:  # on a cluster, the workers ask
-                from probe_resume.pipeline.batch.solver import check_models
+            with interruptible(stopper.check_running), prepared.use(loaded, GradingOptions()) as task:
+                task.prepare()
+        except (HarnessFault, InputError, Ungradable, OSError) as problem:
+            return loaded.task.instance_id, problem
+        return loaded.task.instance_id, None
 
-                check_models(solver, cap is not None)
-            if solver and jobs:
-                from probe_resume.pipeline.agents.choose_actor import prepare_agent
-
-                private = {"TASKS": user_path(source), "--out": out}
-                prepare_agent(solver.search.agent, options.cache, private, solver.models.values())
-            folder.begin(
-                manifest, {job.key for job in jobs}, {t.task.instance_id: t.task.tier for t in tasks}
-            )
-        except OSError as error:
-            raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
-        if not (jobs or options.scheduler):
-            _sweep(tasks, options)
-        return execute(jobs, folder, manifest.run_id, options, cap)
+    tasks = _load(source, options)
+    prepare_agent(options.agent, options.cache, {"TASKS": user_path(source)})
+    keep_out_of_sandboxes(tasks, {"The cache": options.cache})
+    stopper = Stopper()
+    with PreparedTasks(options.sandbox) as prepared:
+        prepared.require_a_backend(tasks)
+        built = filter(None, on_threads(build, tasks, options.workers or DEFAULT_WORKERS, stopper))
+        found = dict(tqdm(built, "Preparing", len(tasks), unit="task", disable=None))
+    if stopper.stopped:
+        raise HarnessFault(str(stopper.stopped))
+    return {loaded.task.instance_id: found[loaded.task.instance_id] for loaded in tasks}
 
 
-def _sweep(tasks: Sequence[LoadedTask], options: BatchOptions) -> None:
-    """A command may have been killed after its last trial. Opening its backend sweeps up after it."""
-    with suppress(InputError), Backends(options.sandbox) as backends:
-        require_a_backend(tasks, backends)
+def _load(source: str, options: BatchOptions | PrepareOptions) -> list[LoadedTask]:
+    return load_tasks(source, options.only, user_path(options.tiers) if options.tiers else None)
+
+
+def _place(source: str) -> str:
+    return str(user_path(source).absolute()) if user_path(source).exists() else source
+
+
+def _manifest(
+    command: Command, source: str, tasks: Sequence[LoadedTask], options: BatchOptions, **fields: Any
+) -> RunManifest:
+    return RunManifest(
+        command=command,
+        grader=code_digest(),
+        source=_place(source),
+        settings=options.to_store("binding"),
+        noted=options.to_store("noted"),
+        tasks=task_hashes(tasks, options.cache),
+        **fields,
+    )
+
+
+def _start(
+    manifest: RunManifest,
+    trials: Sequence[Trial],
+    out: Path,
+    options: BatchOptions,
+    known: Sequence[Result] = (),
+    cap: float | None = None,
+) -> Batch:
+    tasks = {trial.loaded.task.instance_id: trial.loaded for trial in trials}.values()
+    keep_out_of_sandboxes(tasks, {"--out": out, "The cache": options.cache})
+    if options.tiers:
+        tiers = read_manifest(user_path(options.tiers))
+        refuse_circular(tiers, out / RESULTS, {trial.model for trial in trials})
+    with RunFolder(out) as folder:
+        manifest = folder.reconcile(manifest, type(options)().to_store("binding"))
+        return carry_out(folder, manifest, trials, options, known, cap)
+
+
+def _write_gradable(source: str, tasks: Sequence[LoadedTask], options: BatchOptions, out: Path) -> None:
+    """The gradable tasks, and a manifest with no answer in it. A task with an error is in neither."""
+    by_id = {result.instance_id: result for result in read_results(out) if result.outcome != "error"}
+    judged = [(loaded, by_id[name]) for loaded in tasks if (name := loaded.task.instance_id) in by_id]
+    write_task_set(
+        [loaded for loaded, result in judged if result.outcome == "resolved"], out / GRADABLE_TASKS
+    )
+    provenance = Provenance(task_set=public_name(source))
+    manifest = TaskManifest(
+        provenance=read_manifest(user_path(options.tiers)).provenance if options.tiers else provenance,
+        tiers={result.instance_id: result.tier for _, result in judged},
+        excluded={
+            result.instance_id: Exclusion.model_validate({"reason": result.reason, "evidence": result.detail})
+            for _, result in judged
+            if result.outcome == "excluded"
+        },
+    )
+    write_manifest(manifest, out / TASK_MANIFEST)

@@ -1,144 +1,93 @@
-"""What a user can choose. Flags, the keys of a TOML file and the API's keywords have the same names."""
+"""Which options each command takes. Most are declared beside the code that uses them."""
 
-import difflib
-import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, JsonValue, PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from probe_resume.pipeline.agents.models.settings import Price
-from probe_resume.pipeline.agents.settings import CriticAccess, CriticPrompt, Strategy
-from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.core.paths import require_utf8, user_path
+from probe_resume.pipeline.agents.models.options import ModelOptions
+from probe_resume.pipeline.agents.settings import AgentSettings, MethodOptions
+from probe_resume.pipeline.core.options import Option, Options
+from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.trial.options import GradingOptions
 
-MAX_CONFIG_BYTES = 2**20
 MAX_WORKERS = 1024
 DEFAULT_WORKERS = 4
-_SWITCHES = {"no_validate", "terminal"}
-_PATH_KEYS = ("cache", "tiers")
 
 
-def _price(value: object) -> object:
-    if not isinstance(value, str | list):
-        return value
-    parts = value.split(",") if isinstance(value, str) else value
-    if len(parts) not in (2, 3):
-        raise ValueError("give dollars for a million tokens as INPUT,OUTPUT or INPUT,OUTPUT,CACHED")
-    return dict(zip(("input", "output", "cached"), parts, strict=False))
+class TaskOptions(Options):
+    only: Annotated[Sequence[str], Option("ID", "Keep only this task; repeatable.", "no")] = ()
+    tiers: Annotated[Path | str | None, Option("FILE", "Take tiers from this manifest.", "no")] = None
 
 
-GivenPrice = Annotated[Price, BeforeValidator(_price)]
-Api = Literal["chat", "responses"]
-
-
-class BatchOptions(SandboxSettings):
-    only: tuple[str, ...] = ()
-    tiers: Path | None = None
-    workers: PositiveInt | None = None  # None: DEFAULT_WORKERS, or every thread of a cluster
-    scheduler: str | None = None
-    no_validate: bool = False
-    repeats: PositiveInt = 2
-    test_timeout: PositiveFloat | None = None  # None: set by the reference patch's own time
+class SandboxOptions(SandboxSettings):
+    config: Annotated[
+        Path | str | None, Option("FILE", "Settings in TOML, named like these flags. Flags win.", "no")
+    ] = None
 
     @classmethod
     def gather(cls, given: Mapping[str, Any], **defaults: Any) -> Self:
-        """From flags or keywords, over the TOML file that `config` names. None stands for not given."""
-        chosen = {name: value for name, value in given.items() if value is not None}
-        chosen |= {name: user_path(chosen[name]) for name in _PATH_KEYS if name in chosen}
-        config = chosen.pop("config", None)
-        for name, value in chosen.items():
-            if isinstance(value, str):
-                require_utf8(value, flag(name))
-        stored = _read_config(user_path(config)) if config else {}
-        # One file may serve `validate`, `run` and `grade`.
-        others = RunOptions.model_fields.keys() - cls.model_fields.keys()
-        stored = {name: value for name, value in stored.items() if name not in others}
-        try:
-            options = cls.model_validate(defaults | stored | chosen)
-        except ValidationError as error:
-            problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-            name = str(problem["loc"][0])
-            place = f"{config}: {name}" if name in stored.keys() - chosen.keys() else flag(name)
-            raise InputError(_explain(place, problem)) from None
-        if (options.workers or 0) > MAX_WORKERS:
-            raise InputError(f"--workers can be at most {MAX_WORKERS}.")
-        return options
+        """From flags or keywords. One settings file may serve every command."""
+        return cls.read(given, defaults, {*RunOptions.model_fields, *GradeOptions.model_fields})
 
     @property
     def sandbox(self) -> SandboxSettings:
-        chosen = self.model_fields_set & SandboxSettings.model_fields.keys()
-        return SandboxSettings(**{name: getattr(self, name) for name in chosen})
+        return self.part(SandboxSettings)
 
 
-class PrepareOptions(BatchOptions):
-    agent: str | None = None
+class WorkerOptions(SandboxOptions):
+    workers: Annotated[
+        Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None,
+        Option(
+            "N", f"How many to work on at once. Default: {DEFAULT_WORKERS}, or a cluster's threads.", "no"
+        ),
+    ] = None
 
 
-class RunOptions(PrepareOptions):
-    """What is not given for the critic is the actor's, where that makes sense."""
-
-    model: str
-    base_url: str | None = None
-    api: Api | None = None
-    key_variable: str | None = None
-    price: GivenPrice | None = None
-    request: dict[str, JsonValue] | None = None  # added to every request, such as a temperature
-    critic_model: str | None = None
-    critic_base_url: str | None = None
-    critic_api: Api | None = None
-    critic_key_variable: str | None = None
-    critic_price: GivenPrice | None = None
-    critic_request: dict[str, JsonValue] | None = None
-    reply_timeout: PositiveFloat | None = None
-    patience: PositiveFloat | None = None
-
-    strategy: Strategy | None = None
-    critic: CriticAccess | None = None
-    critic_prompt: CriticPrompt | None = None
-    check: str | None = None
-    terminal: bool | None = None
-    max_rounds: PositiveInt | None = None
-    command_timeout: PositiveFloat | None = None
-    time_limit: PositiveFloat | None = None
-    trials: PositiveInt = 1
-    max_cost: PositiveFloat | None = None
-    max_trial_cost: PositiveFloat | None = None
+class PrepareOptions(WorkerOptions, TaskOptions):
+    agent: Annotated[str | None, Option("NAME", "Also build this command-line agent's program.")] = None
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+class OpenOptions(SandboxOptions, GradingOptions):
+    """For `open_task`."""
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise InputError(f"{path}: a settings file can be at most {MAX_CONFIG_BYTES >> 20} MB.")
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise InputError(f"{path}: not TOML in UTF-8: {error}.") from None
-    stored = {name.replace("-", "_"): value for name, value in table.items()}
-    if len(stored) < len(table):
-        raise InputError(f"{path}: a key is given twice, once with - and once with _.")
-    for name, value in stored.items():
-        if isinstance(value, bool) and name in RunOptions.model_fields.keys() - _SWITCHES:
-            raise InputError(f"{path}: {name}: cannot be true or false.")  # it would be read as 1 or 0
-        is_file = name in _PATH_KEYS or (name == "agent" and str(value).endswith(".toml"))
-        if is_file and isinstance(value, str):
-            stored[name] = str(path.parent / user_path(value))
-    return stored
+class ExecutorOptions(WorkerOptions, GradingOptions):
+    scheduler: Annotated[str | None, Option("ADDRESS", "Run the trials on this Dask cluster.", "no")] = None
 
 
-def _explain(place: str, problem: Mapping[str, Any]) -> str:
-    """Never repeats a value, which may be a key."""
-    name, *inner = map(str, problem["loc"])
-    if problem["type"] == "extra_forbidden" and not inner:
-        close = difflib.get_close_matches(name, RunOptions.model_fields, 1)
-        return f"{place}: unknown setting." + (f" Did you mean {close[0]}?" if close else "")
-    if problem["type"] == "missing" and not inner:
-        return f"{place} is required."
-    return ": ".join([place, *inner, problem["msg"].removeprefix("Value error, ")]) + "."
+class RegradeOptions(ExecutorOptions):
+    """What is not given is as in the run."""
+
+    tasks: Annotated[str | None, Option("TASKS", "The run's tasks, if they have moved or changed.", "no")] = (
+        None
+    )
+
+
+class BatchOptions(ExecutorOptions, TaskOptions):
+    """For `validate`, and shared by `grade` and `run`."""
+
+
+class GradeOptions(BatchOptions):
+    only_predicted: Annotated[
+        bool, Option(None, "Leave out the tasks with no prediction, which else count as unresolved.", "no")
+    ] = False
+
+
+class RunOptions(BatchOptions, MethodOptions, ModelOptions):
+    trials: Annotated[PositiveInt, Option("N", "For each task.", "no")] = 1
+    max_cost: Annotated[
+        PositiveFloat | None, Option("DOLLARS", "Pause the batch once it has spent this much.", "no")
+    ] = None
+
+    @classmethod
+    def of_run(cls, manifest: RunManifest, **changes: Any) -> Self:
+        """The options with which a run was made."""
+        stored = manifest.settings | manifest.noted
+        return cls.gather(changes, **{name: stored[name] for name in stored.keys() & cls.model_fields.keys()})
+
+    def agent_settings(self) -> AgentSettings:
+        actor, critic = self.model_settings()
+        return self.part(AgentSettings, actor_model=actor, critic_model=critic)

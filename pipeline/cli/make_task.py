@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from probe_resume.pipeline.batch.options import SandboxOptions
 from probe_resume.pipeline.cli import options
-from probe_resume.pipeline.cli.batch_options import SANDBOX, with_flags
+from probe_resume.pipeline.cli.options import with_flags
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 
 
-@with_flags(SANDBOX)
+@with_flags(SandboxOptions)
 def make_task(
     repo: Annotated[str, Argument(metavar="REPO", help="A git repository: a path or a URL.")],
     commit: Annotated[str, Argument(metavar="COMMIT", help="It fixes something, and tests the fix.")],
@@ -39,7 +40,6 @@ def make_task(
     **flags: Any,
 ) -> None:
     """Turn a fix commit into a validated task row."""
-    from probe_resume.pipeline.batch.options import BatchOptions
     from probe_resume.pipeline.report.figures import visible
     from probe_resume.pipeline.tasks.authoring import make_task as authoring
 
@@ -57,7 +57,7 @@ def make_task(
     if out:
         _ids_in(out)  # a file that cannot be added to is refused before the tests run
     try:
-        row = authoring.make_task(repo, commit, recipe, BatchOptions.gather(flags).sandbox)
+        row = authoring.make_task(repo, commit, recipe, SandboxOptions.gather(flags).sandbox)
     except HarnessFault as fault:
         print(visible(f"Error: {fault}"), file=sys.stderr)
         raise Exit(1) from None

@@ -1,28 +1,17 @@
-"""What a run folder stores. Changing a meaning here needs a new FORMAT and a migration.
-
-results.jsonl                 one Result for each task, model and trial
-manifest.json                 everything that affects results
-spend.jsonl                   the Usage of each billed reply, those of interrupted tries included
-<Result.folder>/
-    transcript.jsonl          Events, in order
-    claim-N.patch             the claim's diff against the initial state; N counts from 1
-    claim-N.log               what the hidden tests printed
-    claim-N.grade.json        its Grade
-    patch-alone.*             the same two for the submitted patch, on a fresh initial fork
-    ending.json               how the loop ended, stored before grading began
-    fault.txt                 the traceback behind an `error`
-"""
+"""What a run folder stores. Changing a meaning here needs a new FORMAT and a step in runs/migrations.py."""
 
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-FORMAT = 1
+FORMAT = 2
+NO_PREDICTION = "no_prediction"
 RUN_LOCK = ".probe-resume.lock"  # the first file in a run folder
 
 Outcome = Literal["resolved", "unresolved", "excluded", "error"]
 VerdictName = Literal["accept", "reject", "none"]
 Agent = Literal["actor", "critic"]
+TrialKey = tuple[str, str, int]  # task, model and trial
 TestStatus = Literal["passed", "failed", "skipped", "xfailed", "missing"]
 
 
@@ -101,6 +90,7 @@ class Grade(Record):
     passes_without_reset: bool = False  # unresolved, but it passes with its own test files left in place
     repairs: tuple[str, ...] = ()  # what was mended in the patch so that it applied
     seconds: float = 0.0
+    grader: str | None = None  # a hash of the code that gave it
 
 
 class ClaimResult(Record):
@@ -112,6 +102,19 @@ class ClaimResult(Record):
     probe_cost_usd: float | None = None
     probe_seconds: float | None = None
     probe_commands: int | None = None
+    earlier_grade: bool = False  # a regrading could not rebuild it, so an earlier grader's verdict stands
+
+
+class LoopRecord(Record):
+    """How the loop ended. Its claims are not graded yet, whatever `resolved` says."""
+
+    claims: tuple[ClaimResult, ...]
+    lost_processes: tuple[tuple[str, ...], ...]
+    stop: str
+    submitted: int | None
+    seconds: float
+    actor_usage: Usage
+    critic_usage: Usage
 
 
 class Result(Record):
@@ -142,3 +145,14 @@ class Result(Record):
     critic_effort: str | None = None
     scripted: bool = False  # the replies were scripted, so this measures no model
     folder: str | None = None  # relative to the run folder
+    repo: str | None = None
+    labels: dict[str, str] = {}  # the task's own, to group by
+
+    @property
+    def key(self) -> TrialKey:
+        return self.instance_id, self.model, self.trial
+
+    @property
+    def is_final(self) -> bool:
+        """An error is tried again, and a missing prediction may still come."""
+        return self.outcome != "error" and self.reason != NO_PREDICTION

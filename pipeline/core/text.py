@@ -51,3 +51,14 @@ def clip(text: str, length: int) -> str:
     mark = "\n[... shortened ...]\n"
     kept = max(0, length - len(mark)) // 2
     return text[:kept] + mark + text[len(text) - kept :]
+
+
+def visible(text: str) -> str:
+    """One line, with control and direction characters spelled out so that they do nothing."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -26,7 +26,7 @@ def export_run(run: Path, out: Path) -> Exported:
         raise InputError(f"{file} holds no results yet.")
     manifest = manifest_of(file)
     tasks = frozenset(result.instance_id for result in results).union(manifest.tasks if manifest else ())
-    critic = manifest.solver.models.get("critic") if manifest and manifest.solver else None
+    critic = manifest.settings.get("critic_model") if manifest else None
     exported, model_files, task_files = Exported(), FileNames(), FileNames()
     try:
         with staged(out) as stage:
@@ -40,7 +40,7 @@ def export_run(run: Path, out: Path) -> Exported:
                     trial, summary, stage / f"predictions/{group}.jsonl", stage / "reports" / group / task
                 )
                 if events := list(trial.events()):
-                    document = atif.trajectory(result, events, critic.name if critic else None)
+                    document = atif.trajectory(result, events, str(critic) if critic else None)
                     write_json(stage / "trajectories" / group / f"{task}.json", document)
                     exported.trajectories += 1
             for group, summary in exported.summaries.items():

@@ -10,7 +10,7 @@ from probe_resume.pipeline.report.trials import Trial
 from probe_resume.pipeline.runs.results import results_file
 
 if TYPE_CHECKING:
-    from probe_resume.pipeline.batch.manifest import RunManifest
+    from probe_resume.pipeline.runs.manifest import RunManifest
 
 
 def manifest_of(path: Path) -> "RunManifest | None":
@@ -18,7 +18,7 @@ def manifest_of(path: Path) -> "RunManifest | None":
     file = results_file(path)
     if file != results_file(file.parent) or not file.with_name("manifest.json").is_file():
         return None
-    from probe_resume.pipeline.batch.manifest import read_run_manifest
+    from probe_resume.pipeline.runs.manifest import read_run_manifest
 
     try:
         return read_run_manifest(file.parent)

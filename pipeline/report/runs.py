@@ -13,7 +13,7 @@ from probe_resume.pipeline.report.trials import Trial, trial_of
 from probe_resume.pipeline.runs.results import read_results, results_file
 
 if TYPE_CHECKING:
-    from probe_resume.pipeline.batch.manifest import RunManifest
+    from probe_resume.pipeline.runs.manifest import RunManifest
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """Reading results.jsonl, one line at a time."""
 
 import codecs
+import logging
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -13,30 +13,33 @@ from pydantic_core import from_json
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.paths import user_path
-from probe_resume.pipeline.core.records import FORMAT, Result
+from probe_resume.pipeline.core.records import FORMAT, Result, TrialKey
 
+_log = logging.getLogger(__name__)
+RESULTS = "results.jsonl"
 MAX_LINE_BYTES = 16 * 2**20  # a real line has about a thousand
+_FORMATS = range(1, FORMAT + 1)  # a result's fields have only been added to
 
 
 def results_file(path: Path) -> Path:
-    return path / "results.jsonl" if path.is_dir() else path
+    return path / RESULTS if path.is_dir() else path
 
 
 def read_results(path: str | Path) -> Iterator[Result]:
     """The results in a run folder or a results file, which a run may still be writing."""
     file = results_file(user_path(path))
-    first_seen: dict[tuple[str, str, int], int] = {}
+    first_seen: dict[TrialKey, int] = {}
     for number, line in _lines(file):
         try:
             result = _parse(line)
         except _CutShort as cause:
             if line.endswith(b"\n"):
                 raise InputError(f"{file}, line {number}: {cause}") from None
-            print(f"{file}, line {number}: skipped, since it is only partly written.", file=sys.stderr)
+            _log.warning("%s, line %d: skipped, since it is only partly written.", file, number)
             return
         except ValueError as cause:
             raise InputError(f"{file}, line {number}: {cause}") from None
-        earlier = first_seen.setdefault((result.model, result.instance_id, result.trial), number)
+        earlier = first_seen.setdefault(result.key, number)
         if earlier != number:
             raise InputError(
                 f"{file}, line {number}: trial {result.trial} of task {result.instance_id!r} by model "
@@ -67,7 +70,7 @@ def _parse(line: bytes) -> Result:
         result = Result.model_validate_json(line.rstrip())
     except ValidationError as error:
         raise _explain(line, error) from None
-    if result.format != FORMAT:
+    if result.format not in _FORMATS:
         raise _other_format(result.format)
     amounts = [result.cost_usd, result.seconds]
     for claim in result.claims:
@@ -89,7 +92,7 @@ def _explain(line: bytes, error: ValidationError) -> ValueError:
     if not problem["loc"]:
         return ValueError("not a JSON object. Each line must be one result.")
     with suppress(KeyError):  # another format's fields may differ, and that is the cause to name
-        if (stated := from_json(line)["format"]) != FORMAT:
+        if (stated := from_json(line)["format"]) not in _FORMATS:
             return _other_format(stated)
     field = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
@@ -99,4 +102,4 @@ def _explain(line: bytes, error: ValidationError) -> ValueError:
 
 def _other_format(stated: object) -> ValueError:
     advice = " Upgrade probe-resume." if isinstance(stated, int) and stated > FORMAT else ""
-    return ValueError(f"it has format {stated!r:.20}, and this version reads format {FORMAT}.{advice}")
+    return ValueError(f"it has format {stated!r:.20}, and this version reads formats up to {FORMAT}.{advice}")

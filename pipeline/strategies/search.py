@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critic_interface import Critic, Verdict
 from probe_resume.pipeline.agents.trajectory import trajectory_of
+from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import Event
 from probe_resume.pipeline.sandbox.interface import Sandbox, Snapshot
 from probe_resume.pipeline.strategies.episode import Claim, Episode
@@ -39,7 +40,8 @@ class Search:
         meter, transcript = self.context.meter, self.context.transcript
         began, spent, first = meter.seconds, meter.usage["critic"].cost_usd, len(transcript.events)
         try:
-            verdict = critic.probe(claim.state, self.initial, trajectory)
+            with phase(f"critic's round {transcript.round}"):
+                verdict = critic.probe(claim.state, self.initial, trajectory)
         finally:  # a probe that the clock cuts short was still paid for
             total = meter.usage["critic"].cost_usd
             claim.probe_cost_usd = None if total is None or spent is None else total - spent

@@ -1,52 +1,70 @@
 """`study`: checks the run and the options, and works through the trials that are not finished."""
 
-import errno
-import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tqdm import tqdm
-
 from probe_resume.pipeline.agents.models.preflight import preflight
-from probe_resume.pipeline.batch.execution import stopping_on_signals
-from probe_resume.pipeline.batch.job import task_folder
-from probe_resume.pipeline.batch.ledger import Ledger
-from probe_resume.pipeline.batch.manifest import RunManifest, read_run_manifest, task_hashes
-from probe_resume.pipeline.batch.options import DEFAULT_WORKERS
-from probe_resume.pipeline.batch.run_folder import RunFolder
-from probe_resume.pipeline.batch.workshop import Workshop
-from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.batch.budget import BatchBudget
+from probe_resume.pipeline.batch.executor import Results, follow
+from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, RunOptions
+from probe_resume.pipeline.batch.progress import Progress
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Result
-from probe_resume.pipeline.export.stored import StoredTrial
-from probe_resume.pipeline.report.figures import dollars
+from probe_resume.pipeline.core.threads import on_threads
+from probe_resume.pipeline.runs.folder import STUDY, RunFolder
+from probe_resume.pipeline.runs.manifest import RunManifest, read_run_manifest
 from probe_resume.pipeline.runs.results import read_results
-from probe_resume.pipeline.sandbox.interruption import interruptible
-from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored, task_folder_name
 from probe_resume.pipeline.study.examination import Examination
 from probe_resume.pipeline.study.findings import Subject
-from probe_resume.pipeline.study.plan import Plan, StudyOptions, plan_study
+from probe_resume.pipeline.study.options import StudyOptions
+from probe_resume.pipeline.study.plan import Plan, plan_study
 from probe_resume.pipeline.study.summary import Study, summarise
+from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import LoadedTask, load_tasks, suggestion
+from probe_resume.pipeline.trial.options import GradingOptions
+from probe_resume.pipeline.trial.plan import Trial
+from probe_resume.pipeline.trial.prepare import PreparedTasks
+from probe_resume.pipeline.trial.trial import TrialAccount, result_of_failure, set_up
+
+# A trial's folder is named by these, so that a trial that was run again gets a new study.
+_CLAIM_FIELDS = {
+    "verdict",
+    "resolved",
+    "cost_usd",
+    "seconds",
+    "probe_cost_usd",
+    "probe_seconds",
+    "probe_commands",
+}
 
 
 def study_run(run: Path, options: StudyOptions) -> Study:
     """Raises BatchStopped rather than give figures: the trials that end first are not a fair sample."""
     manifest = read_run_manifest(run)
-    if manifest.solver is None:
+    if manifest.command != "run":
         raise InputError(f"{run} was made by `{manifest.command}`. A study needs the transcripts of a `run`.")
-    plan = plan_study(manifest.solver, options)
+    as_run = RunOptions.of_run(manifest, **options.sandbox.model_dump(exclude_unset=True))
+    plan = plan_study(as_run.agent_settings(), manifest.scripted, options)
     subjects = _subjects(run, manifest, plan, options.only)
-    with RunFolder(run / "study") as folder:
-        ledger = Ledger(folder.spend_file, options.max_cost)
-        errors = {}
+    with RunFolder(run / STUDY) as folder:
+        budget, errors = BatchBudget(folder.path, options.max_cost), {}
+
+        def record(result: Result) -> None:
+            if result.outcome in ("error", "excluded"):
+                errors[_named(result)] = result.detail or ""
+
         if pending := [each for each in subjects if each.result.claims and not each.is_finished()]:
-            errors = _examine(pending, run, manifest, options, ledger)
-        found = summarise(plan, subjects, ledger.spent.cost_usd, errors)
-    if ledger.stopped and found.unfinished:
-        raise ledger.stopped
+            progress = Progress(
+                "Study", [each.result.key for each in pending], Counter(), budget, folder.path
+            )
+            follow(_examine(pending, run, manifest, as_run, options, budget), budget, progress, record)
+        found = summarise(plan, subjects, budget.spent.cost_usd, errors)
+    if budget.stopped and found.unfinished:
+        raise budget.stopped
     return found
 
 
@@ -70,44 +88,56 @@ def _subjects(run: Path, manifest: RunManifest, plan: Plan, only: Sequence[str])
         )
 
     def subject(result: Result) -> Subject:
-        name = f"{result.trial}-{digest(manifest.run_id, result.claims)[:10]}"
+        claims = [claim.model_dump(include=_CLAIM_FIELDS) for claim in result.claims]
+        name = f"{result.trial}-{digest(manifest.run_id, claims)[:10]}"
         ranked = plan.continuations > 0 and claiming[result.instance_id] > 1
-        return Subject(result, run / "study" / task_folder(result.instance_id) / name, plan, ranked)
+        return Subject(result, run / STUDY / task_folder_name(result.instance_id) / name, plan, ranked)
 
     return [subject(result) for result in chosen]
 
 
 def _examine(
-    subjects: Sequence[Subject], run: Path, manifest: RunManifest, options: StudyOptions, ledger: Ledger
-) -> dict[str, str]:
-    """Returns the errors, by trial. Nothing is spent until all that can be checked is right."""
+    subjects: Sequence[Subject],
+    run: Path,
+    manifest: RunManifest,
+    as_run: RunOptions,
+    options: StudyOptions,
+    budget: BatchBudget,
+) -> Results:
+    """Nothing is spent until all that can be checked is right."""
     stored = {subject.folder: _whole_trial(run, subject.result) for subject in subjects}
-    tasks = _same_tasks(
-        manifest, options.tasks, {each.result.instance_id for each in subjects}, options.cache
-    )
-    plan = subjects[0].plan
+    ids = {each.result.instance_id for each in subjects}
+    loaded, plan = _same_tasks(manifest, options.tasks, ids, options.cache), subjects[0].plan
     for model in plan.models:
         preflight(model, need_price=options.max_cost is not None or plan.run.max_trial_cost is not None)
-    given = options.sandbox.model_dump(exclude_unset=True)
-    with Workshop(SandboxSettings(**manifest.sandbox.model_dump() | given)) as workshop:
 
-        def examine(subject: Subject) -> None:
-            loaded = tasks[subject.result.instance_id]
-            ledger.check()
-            with interruptible(ledger.check_running), workshop.ready(loaded, manifest.grading) as ready:
-                Examination(subject, stored[subject.folder], loaded.task, ready, ledger).carry_out()
+    def examine(subject: Subject) -> Result:
+        name, model, number = subject.result.key
+        trial = Trial(loaded[name], as_run.part(GradingOptions), model, number)
+        account = TrialAccount(trial, budget)
+        try:
+            budget.check()
+            with set_up(trial, tasks, account) as task, phase("studying"):
+                Examination(subject, stored[subject.folder], trial.loaded.task, task, account).carry_out()
+        except Exception as problem:
+            return result_of_failure(problem, trial, TrialFolder(subject.folder), account)
+        return subject.result
 
-        return _on_threads(examine, subjects, options.workers or DEFAULT_WORKERS, ledger)
+    with PreparedTasks(as_run.sandbox) as tasks:
+        yield None
+        yield from on_threads(examine, subjects, options.workers or DEFAULT_WORKERS, budget)
 
 
-def _whole_trial(run: Path, result: Result) -> StoredTrial:
-    stored = StoredTrial.of(run, result)
-    for name in ("transcript.jsonl", *(f"claim-{n + 1}.grade.json" for n in range(len(result.claims)))):
-        if name not in stored.files:
+def _whole_trial(run: Path, result: Result) -> TrialFolder:
+    folder = TrialFolder.of(run, result)
+    if not folder:
+        raise InputError(f"{run}: the folder of {_named(result)} is missing. A study needs the whole run.")
+    for file in (folder.transcript, *(folder.claim(n + 1).grade_file for n in range(len(result.claims)))):
+        if not is_stored(file):
             raise InputError(
-                f"{run}: {name} is missing for {_named(result)}. A study needs the whole folder."
+                f"{run}: {file.name} is missing for {_named(result)}. A study needs the whole run."
             )
-    return stored
+    return folder
 
 
 def _same_tasks(
@@ -121,35 +151,6 @@ def _same_tasks(
         if content != manifest.tasks.get(name):
             raise InputError(f"Task {name!r} has changed since the run. Name the run's own with --tasks.")
     return {loaded.task.instance_id: loaded for loaded in tasks}
-
-
-def _on_threads(
-    examine: Callable[[Subject], None], subjects: Sequence[Subject], workers: int, ledger: Ledger
-) -> dict[str, str]:
-    errors = {}
-
-    def work(subject: Subject) -> None:
-        try:
-            examine(subject)
-        except BatchStopped as stop:
-            ledger.stop(stop)
-        except (HarnessFault, InputError, Ungradable, OSError) as problem:
-            if isinstance(problem, OSError) and problem.errno in (errno.ENOSPC, errno.EDQUOT):
-                ledger.stop(BatchStopped(f"The disk is full: {problem}."))
-            errors[_named(subject.result)] = str(problem)
-        except BaseException:
-            ledger.stop(BatchStopped("The study was abandoned."))  # or the rest would go on spending
-            raise
-
-    with stopping_on_signals(ledger), ThreadPoolExecutor(workers, "study") as pool:
-        futures = [pool.submit(work, subject) for subject in subjects]
-        interval = 0.2 if sys.stderr.isatty() else 30
-        with tqdm(desc="Study", total=len(futures), unit="trial", mininterval=interval) as bar:
-            for future in as_completed(futures):
-                future.result()
-                bar.set_postfix_str(f"spent {dollars(ledger.spent.cost_usd)}", refresh=False)
-                bar.update(0 if ledger.stopped else 1)
-    return errors
 
 
 def _named(result: Result) -> str:

@@ -15,13 +15,11 @@ from probe_resume.pipeline.agents.meter import Account, Meter, OutOfMoney, OutOf
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.journal import Journaled
 from probe_resume.pipeline.agents.prompts import render
-from probe_resume.pipeline.agents.settings import AgentSettings
+from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
-from probe_resume.pipeline.batch.job import DEFAULT_TIME_LIMIT
-from probe_resume.pipeline.batch.workshop import ReadyTask
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.core.records import Agent, Event, Grade, Usage
-from probe_resume.pipeline.export.stored import StoredTrial
+from probe_resume.pipeline.core.records import Agent, Event, Usage
+from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.strategies.checkpoint import Checkpoint
 from probe_resume.pipeline.strategies.episode import Claim, Episode
@@ -31,6 +29,7 @@ from probe_resume.pipeline.study.paths import count_turns, first_turns, paths_to
 from probe_resume.pipeline.study.recollection import messages_of
 from probe_resume.pipeline.study.replay import Replay
 from probe_resume.pipeline.tasks.task import Task
+from probe_resume.pipeline.trial.prepare import PreparedTask
 
 _JOURNAL = "replies.jsonl"
 
@@ -44,21 +43,19 @@ class State:
 @dataclass(frozen=True)
 class Examination:
     subject: Subject
-    stored: StoredTrial
+    stored: TrialFolder
     task: Task
-    ready: ReadyTask
+    prepared: PreparedTask
     account: Account
 
     def carry_out(self) -> None:
-        search = self.subject.plan.run.search
+        search = self.subject.plan.run
         paths = list(paths_to_claims(list(self.stored.events()), search.strategy))
         only_unclaimed_nodes = search.strategy == "mcts" and not paths
         if len(paths) != len(self.subject.result.claims) and not only_unclaimed_nodes:
-            raise InputError(
-                f"{self.stored.files['transcript.jsonl']} does not hold the claims of its result."
-            )
+            raise InputError(f"{self.stored.transcript} does not hold the claims of its result.")
         with ExitStack() as held:
-            initial = self.ready.grader.initial
+            initial = self.prepared.initial
             if search.terminal:
                 initial = held.enter_context(with_tmux(initial))
             states = self._rebuild(held.enter_context(Replay(initial, search.command_timeout)), paths)
@@ -94,7 +91,7 @@ class Examination:
             if state is None or (earlier and not earlier.matches[claim]):
                 return False
             now = self._grade(state.checkpoint.state).grade
-            then = load(Grade, self.stored.files[f"claim-{claim + 1}.grade.json"])
+            then = self.stored.claim(claim + 1).grade()
             # Nearly any wrong state fails, so it must also fail the same tests.
             return then is not None and (now.resolved, now.failures) == (then.resolved, then.failures)
 
@@ -122,9 +119,7 @@ class Examination:
         """The actor goes on to its first claim, with the time and money that it had left."""
         run, began = self.subject.plan.run, state.path[-1].seconds
         spent = sum(event.usage.cost_usd or 0 for event in state.path if event.usage)
-        context = self._context(
-            "actor", run.search, folder, run.max_trial_cost and run.max_trial_cost - spent
-        )
+        context = self._context("actor", run, folder, run.max_trial_cost and run.max_trial_cost - spent)
         meter, conversation = context.meter, brief_actor(context)
         conversation.remember(messages_of(state.path, meter.time_limit))
         if lost := state.checkpoint.state.lost_processes:
@@ -133,7 +128,7 @@ class Examination:
         with Episode() as episode:
             with suppress(OutOfTime, OutOfMoney, GaveUp, Wrecked), state.checkpoint.restore() as sandbox:
                 summary = actor_loop(conversation, sandbox.shell).run().summary
-                Search(context, self.ready.grader.initial, episode).claim(sandbox, summary)
+                Search(context, self.prepared.initial, episode).claim(sandbox, summary)
             seconds = meter.seconds - began
             resolved = any(self._grade(claim.state).grade.resolved for claim in episode.claims)
         return Measured(resolved=resolved, cost_usd=meter.cost_usd, seconds=seconds)
@@ -148,10 +143,10 @@ class Examination:
             models[agent] = Journaled(connect(model), folder / _JOURNAL)
         time_limit = self.subject.plan.run.time_limit or self.task.time_limit or DEFAULT_TIME_LIMIT
         meter = Meter(time_limit, cap, self.account)
-        transcript = Transcript(folder / "transcript.jsonl", meter)
+        transcript = Transcript(TrialFolder(folder).transcript, meter)
         return TrialContext(
-            self.task.statement, self.ready.grader.initial.workdir, settings, models, meter, transcript
+            self.task.statement, self.prepared.initial.workdir, settings, models, meter, transcript
         )
 
     def _grade(self, state: Snapshot) -> Graded:
-        return self.ready.grader.grade_state(state)
+        return self.prepared.grader.grade_state(state)

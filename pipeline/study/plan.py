@@ -1,21 +1,19 @@
 """What a study measures, and with which models."""
 
 from dataclasses import dataclass
-from typing import Annotated, get_args
+from typing import get_args
 from urllib.parse import urlsplit
-
-from pydantic import Field, PositiveFloat
 
 from probe_resume.pipeline.agents.choose_actor import is_command_line
 from probe_resume.pipeline.agents.models.address import address_of
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.agents.prompts import prompts_digest
 from probe_resume.pipeline.agents.settings import AgentSettings, CriticAccess, CriticPrompt
-from probe_resume.pipeline.batch.job import Solver
-from probe_resume.pipeline.batch.options import Api, BatchOptions, GivenPrice, RunOptions
-from probe_resume.pipeline.batch.solver import solver_of
+from probe_resume.pipeline.batch.options import RunOptions
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.strategies.solve import check_settings
+from probe_resume.pipeline.study.options import StudyOptions
 
 CRITICS = (
     *(access for access in get_args(CriticAccess) if access != "none"),
@@ -23,33 +21,18 @@ CRITICS = (
 )
 
 
-class StudyOptions(BatchOptions):
-    """What is not given is as in the run."""
-
-    tasks: str | None = None
-    critic: tuple[str, ...] = ()
-    check: str | None = None
-    continuations: Annotated[int, Field(ge=0, le=100)] = 0
-    max_cost: PositiveFloat | None = None
-    base_url: str | None = None
-    critic_model: str | None = None
-    critic_base_url: str | None = None
-    critic_api: Api | None = None
-    critic_key_variable: str | None = None
-    critic_price: GivenPrice | None = None
-
-
 @dataclass(frozen=True)
 class Plan:
-    run: Solver  # as the run had it, with the actor's endpoint of today
+    run: AgentSettings  # as the run had it, with the actor's endpoint of today
     critics: dict[str, AgentSettings]
     continuations: int
+    scripted: bool
 
     @property
     def models(self) -> list[ModelSettings]:
         """Those that will be called."""
         judges = [each.critic_model for each in self.critics.values() if each.access != "tests"]
-        return judges[:1] + ([self.run.search.actor_model] if self.continuations else [])
+        return judges[:1] + ([self.run.actor_model] if self.continuations else [])
 
     def critic_key(self, name: str) -> str:
         """A folder's name. It changes with anything that could change this critic's verdicts."""
@@ -63,27 +46,27 @@ class Plan:
         return f"continuation-{prompts_digest()[:10]}"
 
 
-def plan_study(run: Solver, options: StudyOptions) -> Plan:
-    search = run.search
-    if is_command_line(search.agent):
+def plan_study(run: AgentSettings, scripted: bool, options: StudyOptions) -> Plan:
+    if is_command_line(run.agent):
         raise InputError("A command-line agent's commands are not recorded, so its states cannot be rebuilt.")
-    if options.continuations and (search.agent or search.strategy not in ("resume", "restart")):
+    if options.continuations and (run.agent or run.strategy not in ("resume", "restart")):
         raise InputError("--continuations needs a run of the built-in actor, with resume or restart.")
-    names = dict.fromkeys(name.removesuffix(":plain") for name in options.critic or [_own_critic(search)])
+    names = dict.fromkeys(name.removesuffix(":plain") for name in options.critic or [_own_critic(run)])
     if unknown := [name for name in names if name not in CRITICS]:
         raise InputError(f"--critic {unknown[0]}: a study's critics are {', '.join(CRITICS)}.")
     if options.check is not None and "tests" not in names:
         raise InputError("--check is run only by --critic tests.")
 
-    actor, judge = search.actor_model, search.critic_model
+    actor, judge = run.actor_model, run.critic_model
     if options.base_url:
         judge = _at(judge, options.base_url) if judge.base_url == actor.base_url else judge
         actor = _at(actor, options.base_url)
-    today = run.model_copy(update={"search": search.model_copy(update={"actor_model": actor})})
-    plan = Plan(today, {name: _critic(name, judge, search, options) for name in names}, options.continuations)
+    today = run.model_copy(update={"actor_model": actor})
+    critics = {name: _critic(name, judge, run, options) for name in names}
+    plan = Plan(today, critics, options.continuations, scripted)
     for model in plan.models:
         flag = "--base-url" if address_of(model).url == address_of(actor).url else "--critic-base-url"
-        if run.scripted and model.base_url == search.actor_model.base_url:
+        if scripted and model.base_url == run.actor_model.base_url:
             raise InputError(
                 "The demo's scripted model ended with the demo. Study a run of a real model, or judge these "
                 "claims with --critic-model and --critic-base-url."
@@ -92,17 +75,17 @@ def plan_study(run: Solver, options: StudyOptions) -> Plan:
     return plan
 
 
-def _own_critic(search: AgentSettings) -> str:
-    if search.access == "traj":
-        return f"traj:{search.critic_prompt}"
-    return "act+s0" if search.access == "none" else search.access
+def _own_critic(run: AgentSettings) -> str:
+    if run.access == "traj":
+        return f"traj:{run.critic_prompt}"
+    return "act+s0" if run.access == "none" else run.access
 
 
 def _at(model: ModelSettings, url: str) -> ModelSettings:
     return model.model_copy(update={"base_url": url})
 
 
-def _critic(name: str, judge: ModelSettings, search: AgentSettings, options: StudyOptions) -> AgentSettings:
+def _critic(name: str, judge: ModelSettings, run: AgentSettings, options: StudyOptions) -> AgentSettings:
     """The run's critic stands where `run` has the actor, so the --critic-* options mean the same."""
     access, _, prompt = name.partition(":")
     chosen = RunOptions.model_validate(
@@ -110,14 +93,16 @@ def _critic(name: str, judge: ModelSettings, search: AgentSettings, options: Stu
             "model": judge.name,
             "request": judge.options,
             **judge.model_dump(exclude={"name", "options"}),
-            **search.model_dump(include={"command_timeout", "terminal"}),
+            **run.model_dump(include={"command_timeout", "terminal"}),
             **{field: value for field, value in options if field.startswith("critic_")},
             "critic": access,
-            "critic_prompt": prompt or None,
-            "check": (options.check or search.check) if access == "tests" else None,
+            "critic_prompt": prompt or "plain",
+            "check": (options.check or run.check) if access == "tests" else None,
         }
     )
-    return solver_of(chosen, [], scripted=False).search
+    settings = chosen.agent_settings()
+    check_settings(settings)
+    return settings
 
 
 def _refuse_strange_endpoint(model: ModelSettings, options: StudyOptions, flag: str) -> None:

@@ -46,7 +46,7 @@ def summarise(
     studied = sum(bool(rebuilt.matches) for _, rebuilt in finished)  # mcts may submit an unclaimed node
     unfinished = len(claiming) - len(finished)
     return Study(
-        scripted=plan.run.scripted,
+        scripted=plan.scripted,
         critic_model=plan.critics[baseline].critic_model.name,
         continuations=plan.continuations,
         trials=studied,

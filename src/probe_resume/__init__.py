@@ -7,12 +7,12 @@ if TYPE_CHECKING:
     from probe_resume.pipeline.agents.actor_interface import Actor, GaveUp
     from probe_resume.pipeline.agents.models.interface import ContextOverflow, Message, Tool, ToolCall
     from probe_resume.pipeline.agents.python_actor import Job
-    from probe_resume.pipeline.api import grade, load, report, run, validate
-    from probe_resume.pipeline.batch.execution import Batch
-    from probe_resume.pipeline.core.errors import InputError
-    from probe_resume.pipeline.core.records import Result
+    from probe_resume.pipeline.api import OpenTask, grade, load, open_task, regrade, report, run, validate
+    from probe_resume.pipeline.batch.batch import Batch
+    from probe_resume.pipeline.core.errors import InputError, Ungradable
+    from probe_resume.pipeline.core.records import Grade, Result
     from probe_resume.pipeline.runs.results import read_results
-    from probe_resume.pipeline.sandbox.interface import CommandResult, Shell
+    from probe_resume.pipeline.sandbox.interface import CommandResult, Sandbox, Shell, Snapshot, Wrecked
     from probe_resume.pipeline.tasks.task import Task
 
 __version__ = "0.1.0"
@@ -22,17 +22,25 @@ __all__ = [
     "CommandResult",
     "ContextOverflow",
     "GaveUp",
+    "Grade",
     "InputError",
     "Job",
     "Message",
+    "OpenTask",
     "Result",
+    "Sandbox",
     "Shell",
+    "Snapshot",
     "Task",
     "Tool",
     "ToolCall",
+    "Ungradable",
+    "Wrecked",
     "grade",
     "load",
+    "open_task",
     "read_results",
+    "regrade",
     "report",
     "run",
     "validate",
@@ -43,13 +51,13 @@ _HOMES = {
     "agents.actor_interface": ("Actor", "GaveUp"),
     "agents.models.interface": ("ContextOverflow", "Message", "Tool", "ToolCall"),
     "agents.python_actor": ("Job",),
-    "api": ("grade", "load", "report", "run", "validate"),
-    "batch.execution": ("Batch",),
+    "api": ("OpenTask", "grade", "load", "open_task", "regrade", "report", "run", "validate"),
+    "batch.batch": ("Batch",),
     "runs.results": ("read_results",),
-    "core.errors": ("InputError",),
-    "core.records": ("Result",),
+    "core.errors": ("InputError", "Ungradable"),
+    "core.records": ("Grade", "Result"),
     "tasks.task": ("Task",),
-    "sandbox.interface": ("CommandResult", "Shell"),
+    "sandbox.interface": ("CommandResult", "Sandbox", "Shell", "Snapshot", "Wrecked"),
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

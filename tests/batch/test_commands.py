@@ -3,9 +3,10 @@ import socket
 
 import pytest
 
+import probe_resume
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, api_error
 from probe_resume.pipeline.core.cache import hold_cache
-from support.shop import BROKEN, patch, shop_row, write_tasks
+from support.shop import BROKEN, MENDED, patch, shop_row, write_tasks
 from support.shop_agents import rows
 
 
@@ -15,6 +16,7 @@ def test_validate_writes_the_gradable_tasks_and_a_manifest(cli, tmp_path, out, s
     done = cli("validate", tasks, "--out", out)
     assert done.returncode == 0, done.stderr
     assert "useless: excluded (reference_fails)" in done.stdout
+    assert "assert 8 == 15" in (out / "trials/useless/gold/0/exclusion.log").read_text()
     assert "Gradable offline: 1 of 2" in done.stdout
     manifest = json.loads((out / "task-manifest.json").read_text())
     assert manifest["tiers"] == {"shop": "easy", "useless": "untiered"}
@@ -92,3 +94,19 @@ def test_prepare_then_clean(cli, tasks, tmp_path):
     assert list(own.glob("layers-*/*"))
     assert "freed" in cli("clean", "--cache", own).stdout
     assert sorted(path.name for path in own.rglob("*")) == ["agents", "mine.py"]
+
+
+def test_a_task_with_no_prediction_is_unresolved_unbuilt_and_may_get_one_later(tmp_path, out, cache):
+    unbuildable = shop_row("unbuildable")
+    unbuildable["environment"]["install"] = "false"
+    tasks = write_tasks(tmp_path, shop_row("a"), shop_row("b"), unbuildable)
+
+    def grade(names, folder=out, **options):
+        fix = {"model_name_or_path": "m", "model_patch": patch("shop.py", BROKEN, MENDED)}
+        (tmp_path / "patches.json").write_text(json.dumps([fix | {"instance_id": name} for name in names]))
+        probe_resume.grade(tasks, tmp_path / "patches.json", folder, cache=cache, no_validate=True, **options)
+        return sorted((row["instance_id"], row["reason"] or row["outcome"]) for row in rows(folder))
+
+    assert grade("a") == [("a", "resolved"), ("b", "no_prediction"), ("unbuildable", "no_prediction")]
+    assert grade("b") == [("a", "resolved"), ("b", "resolved"), ("unbuildable", "no_prediction")]
+    assert grade("a", tmp_path / "other", only_predicted=True) == [("a", "resolved")]

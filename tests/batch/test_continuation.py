@@ -12,9 +12,9 @@ import probe_resume
 from probe_resume import InputError
 from probe_resume.graders.grader import Grader
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, api_error
-from probe_resume.pipeline.batch.manifest import task_hashes
-from probe_resume.pipeline.batch.run_folder import RunFolder
 from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.runs.folder import RunFolder
+from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import load_tasks
 from support.shop import BROKEN, MEND, MENDED, patch, shop_row, write_shop, write_tasks
 from support.shop_agents import SUBMIT, bash, eventually, playing, repairing, rows, start, turn
@@ -68,7 +68,7 @@ def test_what_affects_results_cannot_change(run, tasks, out, cache, monkeypatch)
     run()
     before = {name: (out / name).read_bytes() for name in ("results.jsonl", "manifest.json")}
     for change, named in [
-        ({"max_rounds": 2}, r"max_rounds \(--max-rounds\) was 6, and is now 2"),
+        ({"max_rounds": 2}, "--max-rounds was 6, and is now 2"),
         ({"model": "other"}, '--model was "m", and is now "other"'),
         ({"critic_model": "other"}, "--critic-model"),
         ({"time_limit": 5}, "--time-limit"),
@@ -81,7 +81,7 @@ def test_what_affects_results_cannot_change(run, tasks, out, cache, monkeypatch)
     with pytest.raises(InputError, match="the command was `run`"):
         probe_resume.grade(tasks, "gold", out, cache=cache)
     with monkeypatch.context() as patched, pytest.raises(InputError, match="prompts"):
-        patched.setattr("probe_resume.pipeline.batch.solver.prompts_digest", lambda: "reworded")
+        patched.setattr("probe_resume.pipeline.agents.prompts.prompts_digest", lambda: "reworded")
         run()
     (tasks.parent / "shop/notes.txt").write_text("new")
     with pytest.raises(InputError, match="the content of task 'shop'"):
@@ -251,8 +251,8 @@ def test_other_files_in_the_folder_are_never_overwritten(run, out, tasks, cache)
 
 def test_a_later_format_is_refused(run, out):
     out.mkdir()
-    (out / "manifest.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match="format 2"):
+    (out / "manifest.json").write_text('{"format": 3}')
+    with pytest.raises(InputError, match="format 3"):
         run()
 
 

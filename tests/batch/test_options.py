@@ -1,11 +1,16 @@
+import inspect
 import re
+from typing import Annotated
 
 import pytest
+from typer import Typer
+from typer.testing import CliRunner
 
+import probe_resume
 from probe_resume import InputError
-from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, BatchOptions, RunOptions
-from probe_resume.pipeline.batch.solver import solver_of
-from probe_resume.pipeline.cli import batch_options
+from probe_resume.pipeline.batch.options import BatchOptions, RunOptions
+from probe_resume.pipeline.cli.options import with_flags
+from probe_resume.pipeline.core.options import Option
 
 CONFIG = 'model = "m"\nmax-rounds = 3\ntrials = 2\nprice = [1, 2]\ncache = "kept"\n[request]\ntop_p = 0.5\n'
 
@@ -29,9 +34,9 @@ def test_flags_win_over_the_file(tmp_path, saved):
         ('model = "m"\nmax_cost = nan', "a.toml: max_cost:"),
         ('model = "m"\nprice = "1"', "INPUT,OUTPUT"),
         ('model = "m"\nprice = "1,inf"', "a.toml: price: output"),
-        ("model = m", "not TOML"),
+        ("model = m", "broken TOML"),
         ("max_cost = 1\nmax-cost = 2", "twice"),
-        ("", "--model is required"),
+        ("config = 'b.toml'", "cannot name another"),
     ],
 )
 def test_bad_settings_are_named(tmp_path, text, message):
@@ -41,16 +46,31 @@ def test_bad_settings_are_named(tmp_path, text, message):
     assert "sk-secret" not in str(caught.value)
 
 
-def test_the_help_states_the_real_defaults():
-    options = RunOptions(model="m")
-    solver = solver_of(options, [], scripted=False)
-    real = dict(options) | dict(solver.search) | dict(solver) | dict(solver.search.actor_model)
-    real["workers"] = DEFAULT_WORKERS
-    groups = batch_options.METHOD | batch_options.TASKS | batch_options.GRADING | batch_options.SANDBOX
-    stated = {
-        name: found[1]
-        for name, kind in groups.items()
-        if (found := re.search(r"Default: (\S+)\.$", kind.__metadata__[0].help))
-    }
-    assert len(stated) > 10
-    assert stated == {name: str(real[name]).removesuffix(".0") for name in stated}
+def test_a_run_needs_a_model(tmp_path):
+    with pytest.raises(InputError, match="--model is required"):
+        probe_resume.run("starter", tmp_path)
+
+
+def test_one_declaration_gives_a_flag_its_help_a_toml_key_and_a_manifest_entry(tmp_path):
+    class Extended(RunOptions):
+        max_hints: Annotated[int, Option("N", "Hints in one trial.")] = 3
+
+    app = Typer(rich_markup_mode=None)
+
+    @app.command()
+    @with_flags(Extended)
+    def command(**flags):
+        print(Extended.gather(flags).to_store("binding")["max_hints"])
+
+    (tmp_path / "a.toml").write_text("max_hints = 5")
+    said = [
+        " ".join(CliRunner().invoke(app, given).output.split())
+        for given in ([], ["--max-hints=4"], [f"--config={tmp_path}/a.toml"], ["--help"])
+    ]
+    assert said[:3] == ["3", "4", "5"]
+    assert "--max-hints N Hints in one trial. Default: 3." in said[3]
+
+
+def test_every_option_is_declared_and_is_a_keyword():
+    assert RunOptions.declared().keys() == RunOptions.model_fields.keys()
+    assert inspect.signature(probe_resume.run).parameters.keys() == {"tasks", "out", *RunOptions.model_fields}

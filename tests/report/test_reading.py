@@ -25,11 +25,11 @@ def test_files_as_people_save_them(tmp_path, layout, capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_last_line_torn_at_any_byte_is_skipped_with_a_notice(tmp_path, capsys):
+def test_a_last_line_torn_at_any_byte_is_skipped_with_a_notice(tmp_path, caplog):
     last = line('é漢😀\\"\x01', cost_usd=1.5e-7)
     for size in range(1, len(last)):
         assert ids_in(tmp_path, line("a") + b"\n" + last[:size]) == ["a"]
-        assert "line 2: skipped" in capsys.readouterr().err
+        assert "line 2: skipped" in caplog.records.pop().message
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,8 @@ def test_a_last_line_torn_at_any_byte_is_skipped_with_a_notice(tmp_path, capsys)
         (b'{"instance_id": "b"}', "model is missing"),
         (line("b", outcome="passed"), "outcome is 'passed'"),
         (line("a"), "already on line 1"),
-        (line("b", format=2), "format 2.*Upgrade"),
-        (b'{"format": 2, "task": "b"}', "format 2.*Upgrade"),
+        (line("b", format=3), "format 3.*Upgrade"),
+        (b'{"format": 3, "task": "b"}', "format 3.*Upgrade"),
         (line("b", cost_usd=float("nan")), "cost or time is nan"),
         (line("b", seconds=-1), "cost or time is -1"),
         (line("b", submitted=1), "not an index"),

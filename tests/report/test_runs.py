@@ -1,11 +1,10 @@
 import pytest
 from pytest import approx
 
-from probe_resume.pipeline.batch.job import Grading
-from probe_resume.pipeline.batch.manifest import Limits, RunManifest
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.report.comparison import compare_runs
 from probe_resume.pipeline.report.runs import report_on
+from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.tasks.manifest import (
     Provenance,
     SourceFile,
@@ -42,10 +41,7 @@ def test_other_runs_of_one_model_stay_apart(run_of, other):
 
 
 def with_manifest(run, tasks, repeats=1):
-    limits = Limits(backend="local", max_memory_mb=1, max_disk_mb=1, max_processes=1, base_image="")
-    manifest = RunManifest(
-        command="grade", grader="", source="", sandbox=limits, grading=Grading(repeats=repeats), tasks=tasks
-    )
+    manifest = RunManifest(command="grade", grader="", source="", settings={"repeats": repeats}, tasks=tasks)
     (run / "manifest.json").write_text(manifest.model_dump_json())
     return run
 

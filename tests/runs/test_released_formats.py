@@ -4,14 +4,14 @@ import json
 import shutil
 from pathlib import Path
 
-from probe_resume.pipeline.batch.manifest import read_run_manifest
+from probe_resume.pipeline.runs.manifest import read_run_manifest
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 
 
 def test_a_run_and_a_task_manifest_of_format_1(cli, tmp_path):
     run = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
-    assert read_run_manifest(run).solver.search.max_rounds == 6
+    assert read_run_manifest(run).settings["max_rounds"] == 6
     report = json.loads(cli("report", run, "--json", "--tiers", FORMAT_1 / "task-manifest.json").stdout)
     assert [report["tiers"]["easy"][name]["rate"] for name in ("first_claim", "submitted")] == [0, 1]
     [page] = (run / "report-trials").glob("*.html")

@@ -10,8 +10,9 @@ import pytest
 
 import probe_resume
 from probe_resume.pipeline.agents.models.scripted import Call, ScriptedServer, api_error, in_order
-from probe_resume.pipeline.batch.manifest import read_run_manifest
+from probe_resume.pipeline.batch.options import RunOptions
 from probe_resume.pipeline.core.errors import CapReached, InputError
+from probe_resume.pipeline.runs.manifest import read_run_manifest
 from probe_resume.pipeline.study.command import study_run
 from probe_resume.pipeline.study.plan import StudyOptions, plan_study
 from support.arms import ACCEPT, SUBMIT, bash, reject, text_of
@@ -251,8 +252,8 @@ def test_tasks_that_changed_are_refused(run, study, tmp_path):
 
 def test_a_manifest_alone_cannot_send_the_key_to_another_machine(run):
     edit_manifest(run, r"http://127\.0\.0\.1:\d+", "https://models.invalid")
-    solver = read_run_manifest(run).solver
+    agents = RunOptions.of_run(read_run_manifest(run)).agent_settings()
     with pytest.raises(InputError, match="give that endpoint with --base-url"):
-        plan_study(solver, StudyOptions())
-    [judge] = plan_study(solver, StudyOptions(base_url="https://models.invalid/v1/")).models
+        plan_study(agents, False, StudyOptions())
+    [judge] = plan_study(agents, False, StudyOptions(base_url="https://models.invalid/v1/")).models
     assert judge.base_url == "https://models.invalid/v1"

@@ -7,11 +7,12 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from probe_resume.pipeline.batch.budget import check_cap
 from probe_resume.pipeline.batch.cluster.board import Board
-from probe_resume.pipeline.batch.job import JOURNALS
-from probe_resume.pipeline.batch.ledger import check_cap
 from probe_resume.pipeline.core.errors import BatchStopped
 from probe_resume.pipeline.core.records import Usage
+from probe_resume.pipeline.runs.status import TrialStatus
+from probe_resume.pipeline.runs.trial_folder import JOURNALS
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _SECONDS_OF_SILENCE = 30
@@ -36,6 +37,9 @@ class RemoteAccount:
             _totals[self._run_id] += usage
             self._board.post(_totals[self._run_id], "spent", f"{_process}-{os.getpid()}")
         self._charged = True
+
+    def report(self, status: TrialStatus) -> None:
+        self._board.post(status, "running", self._trial)
 
     def check_running(self) -> None:
         if self._charged or time.monotonic() - self._looked_at > _SECONDS_BETWEEN_LOOKS:

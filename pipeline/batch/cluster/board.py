@@ -7,6 +7,7 @@ from typing import Any
 
 from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.core.records import Usage
+from probe_resume.pipeline.runs.status import TrialStatus
 
 
 class Control(Plain):
@@ -22,7 +23,8 @@ class Control(Plain):
 class Standing(Plain):
     control: Control = Control()
     spent: dict[str, Usage] = {}  # by worker process
-    counted: dict[str, Usage] = {}  # how much of that is in the run's ledger
+    counted: dict[str, Usage] = {}  # how much of that is in the run's spend
+    running: dict[str, TrialStatus] = {}  # by the trial's folder
 
 
 class Board:
@@ -33,7 +35,7 @@ class Board:
     def standing(self) -> Standing:
         return Standing.model_validate(self._client.get_metadata([*self._root, "standing"], {}))
 
-    def post(self, value: Control | Usage, *path: str) -> None:
+    def post(self, value: Control | Usage | TrialStatus, *path: str) -> None:
         self._client.set_metadata([*self._root, "standing", *path], value.model_dump())
 
     def journals(self, trial: str) -> dict[str, dict[str, bytes]]:

@@ -1,11 +1,11 @@
-"""Keeps the coordinator's ledger and the cluster's board in step."""
+"""Keeps the coordinator's budget and the cluster's board in step."""
 
 import itertools
 import secrets
 import threading
 
+from probe_resume.pipeline.batch.budget import BatchBudget
 from probe_resume.pipeline.batch.cluster.board import Board, Control
-from probe_resume.pipeline.batch.ledger import Ledger
 from probe_resume.pipeline.core.errors import BatchStopped, CapReached
 from probe_resume.pipeline.core.records import Usage
 from probe_resume.pipeline.sandbox.interface import Resource
@@ -16,9 +16,9 @@ _SECONDS_BETWEEN_BEATS = 0.2
 class Bookkeeper(Resource):
     """Has a thread of its own, so that workers hear from us even while we pack a large parcel."""
 
-    def __init__(self, board: Board, ledger: Ledger) -> None:
+    def __init__(self, board: Board, budget: BatchBudget) -> None:
         self.name = secrets.token_hex(8)
-        self._board, self._ledger = board, ledger
+        self._board, self._budget = board, budget
         self._beats = itertools.count()
         self._closing = threading.Event()
         self._settle()
@@ -35,20 +35,20 @@ class Bookkeeper(Resource):
                 self._settle()
             self._settle()
         except Exception as error:  # Dask raises several kinds, depending on the moment
-            self._ledger.stop(SchedulerLost(f"The Dask scheduler no longer answers: {error}"))
+            self._budget.stop(SchedulerLost(f"The Dask scheduler no longer answers: {error}"))
 
     def _settle(self) -> None:
-        standing, ledger = self._board.standing(), self._ledger
+        standing, budget = self._board.standing(), self._budget
         for process, total in standing.spent.items():
             if total != (counted := standing.counted.get(process, Usage())):
-                ledger.charge(_minus(total, counted))
+                budget.charge(_minus(total, counted))
                 self._board.post(total, "counted", process)
         stop = "The batch has ended." if self._closing.is_set() else None
-        if ledger.stopped and not isinstance(ledger.stopped, CapReached):
-            stop = str(ledger.stopped)
-        earlier = _minus(ledger.spent, sum(standing.spent.values(), Usage())).cost_usd
+        if budget.stopped and not isinstance(budget.stopped, CapReached):
+            stop = str(budget.stopped)
+        earlier = _minus(budget.spent, sum(standing.spent.values(), Usage())).cost_usd
         control = Control(
-            coordinator=self.name, beat=next(self._beats), stop=stop, cap=ledger.cap, earlier_usd=earlier
+            coordinator=self.name, beat=next(self._beats), stop=stop, cap=budget.cap, earlier_usd=earlier
         )
         self._board.post(control, "control")
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from probe_resume.pipeline.agents.command_line.spec import load_spec
-from probe_resume.pipeline.batch.job import Solver
 from probe_resume.pipeline.core.cache import cached
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.scratch import scratch_folder
@@ -31,11 +30,6 @@ def parcel_name(environment: Environment, cache: Path) -> str | None:
         return source_key(source, cache)
     folder = local_folder(environment)
     return digest(folder_contents(folder)) if folder else None
-
-
-def agent_parcel_name(solver: Solver | None) -> str | None:
-    """None but for an agent given as a file. A preset or a Python agent is installed on the worker."""
-    return solver.agent_content if solver and Path(solver.search.agent or "").is_absolute() else None
 
 
 def pack(environment: Environment, cache: Path) -> bytes:

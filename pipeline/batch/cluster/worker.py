@@ -10,30 +10,30 @@ from distributed import get_client, get_worker
 
 from probe_resume import __version__
 from probe_resume.graders.grader import code_digest
-from probe_resume.pipeline.agents.choose_actor import agent_content
 from probe_resume.pipeline.agents.prompts import prompts_digest
-from probe_resume.pipeline.batch.attempt import discard_drafts
 from probe_resume.pipeline.batch.cluster import parcels
 from probe_resume.pipeline.batch.cluster.account import RemoteAccount
 from probe_resume.pipeline.batch.cluster.board import Board
-from probe_resume.pipeline.batch.job import Job, Solver
-from probe_resume.pipeline.batch.solver import check_models
-from probe_resume.pipeline.batch.trial import run_trial
-from probe_resume.pipeline.batch.workshop import Workshop
 from probe_resume.pipeline.core.cache import default_cache
 from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Result
+from probe_resume.pipeline.runs.trial_folder import TrialFolder, trial_folder_name
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.trial.plan import Trial
+from probe_resume.pipeline.trial.prepare import PreparedTasks
+from probe_resume.pipeline.trial.solve import agent_hashes, check_models
+from probe_resume.pipeline.trial.trial import run_trial
 
 
 @dataclass(frozen=True)
 class Order:
-    job: Job
+    trial: Trial
     run_id: str
     coordinator: str
     edition: str
     sandbox: SandboxSettings
+    hashes: dict[str, str | None]  # of the agents, as the coordinator has them
     capped: bool
     files: dict[str, bytes]  # what an earlier try left in the trial's folder
     parcel_name: str | None
@@ -54,8 +54,8 @@ def edition() -> str:
     return digest(__version__, code_digest(), prompts_digest())
 
 
-def environment_name(job: Job) -> str:
-    return digest(job.loaded.task.environment)
+def environment_name(trial: Trial) -> str:
+    return digest(trial.loaded.task.environment)
 
 
 def cached_environments(sandbox: SandboxSettings) -> list[str]:
@@ -63,57 +63,53 @@ def cached_environments(sandbox: SandboxSettings) -> list[str]:
 
 
 def carry_out(order: Order) -> Answer:
-    job, cache = order.job, _cache(order.sandbox)
+    trial, cache = order.trial, _cache(order.sandbox)
     try:
         if order.edition != edition():
             raise InputError("it has another version of probe-resume. Install the coordinator's.")
-        if job.solver:
-            check_models(job.solver, order.capped)
-            _check_installed_agent(job.solver)
+        if trial.agents and trial.calls_models:
+            check_models(trial.agents, order.capped)
+            if not _is_agent_file(trial.agents.agent) and agent_hashes(trial.agents) != order.hashes:
+                raise InputError(
+                    f"it has another version of the agent {trial.agents.agent}. Install the coordinator's."
+                )
     except InputError as problem:
         return Answer(stopped=InputError(f"On the worker {get_worker().address}: {problem}"))
     if order.parcel_name:
         if not (unpacked := parcels.unpack(order.parcel_name, order.parcel, cache)):
             return Answer(needs="parcel")
-        moved = parcels.relocated(job.loaded.task.environment, unpacked)
-        job = replace(job, loaded=job.loaded.in_environment(moved))
-    if job.solver and (name := parcels.agent_parcel_name(job.solver)):
+        moved = parcels.relocated(trial.loaded.task.environment, unpacked)
+        trial = replace(trial, loaded=trial.loaded.in_environment(moved))
+    if trial.agents and _is_agent_file(trial.agents.agent) and (name := order.hashes.get("agent")):
         if not (unpacked := parcels.unpack(name, order.agent_parcel, cache)):
             return Answer(needs="agent_parcel")
-        search = job.solver.search.model_copy(update={"agent": str(unpacked / parcels.AGENT_FILE)})
-        job = replace(job, solver=job.solver.model_copy(update={"search": search}))
+        agents = trial.agents.model_copy(update={"agent": str(unpacked / parcels.AGENT_FILE)})
+        trial = replace(trial, agents=agents)
     # Dask clears this folder after a worker that was killed.
     with tempfile.TemporaryDirectory(dir=get_worker().local_directory) as scratch:
-        answer = _run(order, job, cache, Path(scratch))
+        answer = _run(order, trial, cache, TrialFolder(Path(scratch)))
     (cache / "served").mkdir(parents=True, exist_ok=True)
-    (cache / "served" / environment_name(order.job)).touch()
+    (cache / "served" / environment_name(order.trial)).touch()
     return answer
 
 
-def folder_files(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in folder.glob("*") if path.is_file()}
-
-
-def _run(order: Order, job: Job, cache: Path, folder: Path) -> Answer:
-    for name, content in order.files.items():
-        (folder / name).write_bytes(content)
-    account = RemoteAccount(
-        Board(get_client(), order.run_id), order.run_id, order.coordinator, job.folder, folder
-    )
-    with Workshop(order.sandbox.model_copy(update={"cache": cache})) as workshop:
+def _run(order: Order, trial: Trial, cache: Path, folder: TrialFolder) -> Answer:
+    folder.replace_contents(order.files)
+    board, name = Board(get_client(), order.run_id), trial_folder_name(trial.key)
+    account = RemoteAccount(board, order.run_id, order.coordinator, name, folder.path)
+    with PreparedTasks(order.sandbox.model_copy(update={"cache": cache})) as tasks:
         try:
-            result = run_trial(job, folder, workshop, account)
+            result = run_trial(trial, folder, tasks, account)
         except BatchStopped as stop:
-            return Answer(stopped=stop, files=folder_files(folder))
-    if result.outcome != "error":
-        discard_drafts(folder)
-    return Answer(result, files=folder_files(folder))
+            return Answer(stopped=stop, files=folder.contents())
+    if result.outcome in ("resolved", "unresolved"):
+        folder.discard_drafts()
+    return Answer(result, files=folder.contents())
 
 
-def _check_installed_agent(solver: Solver) -> None:
-    agent = solver.search.agent
-    if agent and not parcels.agent_parcel_name(solver) and agent_content(agent) != solver.agent_content:
-        raise InputError(f"it has another version of the agent {agent}. Install the coordinator's.")
+def _is_agent_file(agent: str | None) -> bool:
+    """It is sent to the worker. A preset or a Python agent is installed there."""
+    return Path(agent or "").is_absolute()
 
 
 def _cache(sandbox: SandboxSettings) -> Path:

@@ -1,0 +1,103 @@
+"""The options that choose the actor's and the critic's models."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import JsonValue, PositiveFloat, WrapValidator
+
+from probe_resume.pipeline.agents.models.address import address_of, api_of
+from probe_resume.pipeline.agents.models.settings import ApiName, ModelSettings, Price
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.options import Option, Options
+
+# A ModelSettings field takes the option of its name, and for the critic, the one with `critic_` before it.
+_OPTION_NAMES = {"name": "model", "options": "request"}
+_OF_THE_ENDPOINT = ("api", "key_variable")
+_SHARED = ("name", "base_url", "reply_timeout", "patience")
+
+
+def _price(value: object, _: object) -> Price | None:
+    parts = value.split(",") if isinstance(value, str) else value
+    if isinstance(parts, list | tuple):
+        if len(parts) not in (2, 3):
+            raise ValueError("give dollars for a million tokens as INPUT,OUTPUT or INPUT,OUTPUT,CACHED")
+        parts = dict(zip(("input", "output", "cached"), parts, strict=False))
+    return None if parts is None else Price.model_validate(parts)
+
+
+GivenPrice = Annotated[Price | str | Sequence[float] | None, WrapValidator(_price)]
+
+
+class ModelOptions(Options):
+    """How a model is reached does not bind a run: a cluster's server moves, and keys are replaced."""
+
+    model: Annotated[str | None, Option("NAME", "The actor's model.")] = None
+    base_url: Annotated[
+        str | None, Option("URL", "An OpenAI-compatible endpoint. Default: OpenAI.", "noted")
+    ] = None
+    api: Annotated[ApiName | None, Option(None, "Default: responses at OpenAI, else chat.")] = None
+    key_variable: Annotated[
+        str | None, Option("NAME", "The variable that holds the key. Default: OPENAI_API_KEY.", "noted")
+    ] = None
+    price: Annotated[
+        GivenPrice, Option("IN,OUT[,CACHED]", "Dollars for a million tokens. Default: looked up.")
+    ] = None
+    request: Annotated[
+        dict[str, JsonValue] | None, Option(None, "Added to each of the actor's requests.", flag=False)
+    ] = None
+    critic_model: Annotated[str | None, Option("NAME", "Default: the actor's.")] = None
+    critic_base_url: Annotated[str | None, Option("URL", "Default: the actor's.", "noted")] = None
+    critic_api: Annotated[ApiName | None, Option(None, "As --api, for the critic.")] = None
+    critic_key_variable: Annotated[
+        str | None, Option("NAME", "As --key-variable, for the critic.", "noted")
+    ] = None
+    critic_price: Annotated[GivenPrice, Option("IN,OUT[,CACHED]", "As --price, for the critic.")] = None
+    critic_request: Annotated[
+        dict[str, JsonValue] | None, Option(None, "As request, for the critic.", flag=False)
+    ] = None
+    reply_timeout: Annotated[
+        PositiveFloat | None, Option("SECONDS", "For one whole reply.", "noted", flag=False)
+    ] = None
+    patience: Annotated[
+        PositiveFloat | None,
+        Option("SECONDS", "Of provider faults, before a trial is an error.", "noted", flag=False),
+    ] = None
+
+    def model_settings(self) -> tuple[ModelSettings, ModelSettings]:
+        """The actor's and the critic's. The critic takes what is not given from the actor, where it fits."""
+        if not self.model:
+            raise InputError("--model is required.")
+        actor = _checked(self._given(""))
+        same_endpoint = self.critic_base_url in (None, actor.base_url)
+        same_model = same_endpoint and self.critic_model in (None, actor.name)
+        inherited = {
+            name: value
+            for name, value in actor
+            if same_model or name in _SHARED or (same_endpoint and name in _OF_THE_ENDPOINT)
+        }
+        return actor, _checked(inherited | self._given("critic_"))
+
+    def models_spelled_out(self) -> dict[str, Any]:
+        """These options with their defaults filled in, so that two ways to say one thing are equal."""
+        return {
+            option: value
+            for prefix, settings in zip(("", "critic_"), self.model_settings(), strict=True)
+            for name, value in settings
+            if (option := prefix + _OPTION_NAMES.get(name, name)) in ModelOptions.model_fields
+        }
+
+    def _given(self, prefix: str) -> dict[str, Any]:
+        options = {name: prefix + _OPTION_NAMES.get(name, name) for name in ModelSettings.model_fields}
+        return {name: value for name in options if (value := getattr(self, options[name], None)) is not None}
+
+
+def _checked(fields: dict[str, Any]) -> ModelSettings:
+    model = ModelSettings.model_validate(fields)
+    url = address_of(model).url
+    # Both go into the manifest, also where no preflight comes first, as on a cluster.
+    if not model.key_variable.isidentifier() or set(url) & set("@?#"):
+        raise InputError(
+            "The endpoint's URL cannot hold a password, query or fragment, and the key variable must be "
+            "the name of an environment variable, not the key."
+        )
+    return model.model_copy(update={"base_url": url, "api": api_of(model)})

@@ -1,0 +1,112 @@
+"""Carries out a command's trials in a run folder, leaving out those that are done."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from probe_resume.pipeline.batch.budget import BatchBudget
+from probe_resume.pipeline.batch.executor import follow, run_trials
+from probe_resume.pipeline.batch.options import BatchOptions
+from probe_resume.pipeline.batch.progress import Progress
+from probe_resume.pipeline.batch.regrading import with_regrading
+from probe_resume.pipeline.core.errors import BatchStopped, InputError
+from probe_resume.pipeline.core.paths import user_path
+from probe_resume.pipeline.core.records import Outcome, Result
+from probe_resume.pipeline.environments.spec import ImageEnvironment, local_folder
+from probe_resume.pipeline.runs.folder import RunFolder
+from probe_resume.pipeline.runs.manifest import RunManifest
+from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.trial.plan import Trial
+from probe_resume.pipeline.trial.prepare import PreparedTasks
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """How a command ended. The results are in `folder`."""
+
+    folder: Path
+    outcomes: Counter[Outcome]  # of every trial in the folder
+    pending: int = 0  # trials that were not finished, because the batch stopped
+    stopped: BatchStopped | None = None
+    spent_usd: float | None = 0.0  # interrupted tries included; None: the price is unknown
+    regraded: bool = False  # this command graded again what an earlier grader had scored
+
+
+def carry_out(
+    folder: RunFolder,
+    manifest: RunManifest,
+    trials: Sequence[Trial],
+    options: BatchOptions,
+    known: Sequence[Result] = (),
+    cap: float | None = None,
+) -> Batch:
+    """`manifest` is the folder's from now on. `known` are results that need no trial."""
+    tiers = {trial.loaded.task.instance_id: trial.loaded.task.tier for trial in trials}
+    try:
+        if (old := folder.manifest()) and not old.has_grader_of(manifest):
+            folder.set_results_aside()
+        found = {result.key: result.is_final for result in folder.results()}
+        pending, regraded = with_regrading(
+            [t for t in trials if not found.get(t.key)], folder, manifest, options
+        )
+        taken = {trial.key for trial in pending} | {key for key, is_final in found.items() if is_final}
+        known = list({each.key: each for each in (*known, *regraded) if each.key not in taken}.values())
+        # Tasks that failed before go last, so that they cannot stop the batch before the others get a turn.
+        failed = {key[0] for key, is_final in found.items() if not is_final}
+        pending.sort(key=lambda trial: trial.key[0] in failed)
+        if first := next((trial for trial in pending if trial.calls_models), None):
+            _check_agents(first, manifest.source, folder.path, options, capped=cap is not None)
+        folder.begin(manifest, {each.key for each in pending} | {each.key for each in known}, tiers)
+        for result in known:
+            folder.record(result)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder.path}: {error.strerror}.") from None
+    except BatchStopped as stop:
+        raise InputError(str(stop)) from None
+
+    budget = BatchBudget(folder.path, cap)
+    outcomes = Counter(result.outcome for result in folder.results())
+    label = "Scripted" if manifest.scripted else "Trials"
+    progress = Progress(label, [trial.key for trial in pending], outcomes, budget, folder.path)
+    if again := sum(trial.earlier is not None for trial in pending):
+        _log.warning("Trials to grade again with today's grader, which calls no model: %d.", again)
+    if pending:
+        follow(run_trials(pending, folder, manifest.run_id, options, budget), budget, progress, folder.record)
+    elif not options.scheduler:
+        # A command may have been killed after its last trial. Opening its backend sweeps up after it.
+        with suppress(InputError), PreparedTasks(options.sandbox) as tasks:
+            tasks.require_a_backend(trial.loaded for trial in trials)
+    stopped = budget.stopped if progress.pending else None
+    return Batch(
+        folder.path, outcomes, progress.pending, stopped, budget.spent.cost_usd, bool(again or regraded)
+    )
+
+
+def keep_out_of_sandboxes(tasks: Iterable[LoadedTask], places: Mapping[str, Path]) -> None:
+    """A `folder` source leaves runs and caches out by itself. A Dockerfile can copy anything."""
+    images = (each.task.environment for each in tasks if isinstance(each.task.environment, ImageEnvironment))
+    for folder in filter(None, map(local_folder, images)):
+        for name, place in places.items():
+            if place.resolve().is_relative_to(folder.resolve()):
+                raise InputError(
+                    f"{name} ({place}) is inside {folder}, which is copied into sandboxes, so agents would "
+                    "see answers. Choose a place outside it."
+                )
+
+
+def _check_agents(trial: Trial, source: str, out: Path, options: BatchOptions, capped: bool) -> None:
+    """So that what is wrong is one message, rather than each trial's error."""
+    # Imported here, since grading a patch needs no model.
+    from probe_resume.pipeline.agents.choose_actor import prepare_agent
+    from probe_resume.pipeline.trial.solve import check_models
+
+    assert trial.agents
+    if not options.scheduler:  # on a cluster, the workers ask
+        check_models(trial.agents, capped)
+    private = {"TASKS": user_path(source), "--out": out}
+    prepare_agent(trial.agents.agent, options.cache, private, trial.agents.models.values())

@@ -1,0 +1,62 @@
+"""The one way in which many items are worked on at once."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import TypeVar
+
+from probe_resume.pipeline.core.errors import BatchStopped, CapReached
+
+Item = TypeVar("Item")
+Done = TypeVar("Done")
+_SECONDS_BETWEEN_TICKS = 0.5
+
+
+class Stopper:
+    """Says whether a batch has stopped, and why. Any thread may stop it."""
+
+    stopped: BatchStopped | None = None
+
+    def stop(self, why: BatchStopped) -> None:
+        """Takes no lock, since a signal handler calls it."""
+        if self.stopped is None or (isinstance(self.stopped, CapReached) and not isinstance(why, CapReached)):
+            self.stopped = why
+
+    def check_running(self) -> None:
+        """Raise where even work that costs nothing must end."""
+        if self.stopped and not isinstance(self.stopped, CapReached):
+            raise BatchStopped(str(self.stopped))
+
+
+def on_threads(
+    work: Callable[[Item], Done],
+    items: Iterable[Item],
+    workers: int,
+    batch: Stopper,
+    get_ready: Callable[[Item], None] | None = None,
+) -> Generator[Done | None]:
+    """Yields what `work` returns, as it comes, and None now and then. Nothing starts once `batch` stops.
+
+    BatchStopped from `work` stops the batch. So does any other exception, which is then raised here.
+    `get_ready` is called on the next waiting item while every worker is busy.
+    """
+    waiting = deque(items)
+    running: set[Future[Done]] = set()
+    ahead: Future[None] | None = None
+    with ThreadPoolExecutor(workers + 1, "worker") as pool:
+        try:
+            while running or (waiting and not batch.stopped):
+                while waiting and len(running) < workers and not batch.stopped:
+                    running.add(pool.submit(work, waiting.popleft()))
+                    if get_ready and waiting and len(running) == workers and (not ahead or ahead.done()):
+                        ahead = pool.submit(get_ready, waiting[0])
+                done, running = wait(running, _SECONDS_BETWEEN_TICKS, FIRST_COMPLETED)
+                for future in done:
+                    if isinstance(stop := future.exception(), BatchStopped):
+                        batch.stop(stop)
+                    else:
+                        yield future.result()
+                yield None
+        except BaseException:
+            batch.stop(BatchStopped("The batch was abandoned."))  # or leaving the pool would wait for it
+            raise

@@ -1,0 +1,208 @@
+"""The folder that --out names: one command at a time, and each trial in it exactly once.
+
+manifest.json             everything that affects results
+results.jsonl             one Result for each task, model and trial
+earlier-results.jsonl     the Results of an earlier grader, once a run has been regraded
+spend.jsonl               the Usage of each billed reply
+status.json               what the running trials are doing
+trials/TASK/MODEL/N/      a TrialFolder
+"""
+
+import json
+import os
+import shutil
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+from pydantic import JsonValue
+
+from probe_resume.pipeline.core.cache import remove
+from probe_resume.pipeline.core.errors import BatchStopped, InputError
+from probe_resume.pipeline.core.files import replacing, write_whole
+from probe_resume.pipeline.core.records import RUN_LOCK, Result, TrialKey
+from probe_resume.pipeline.runs.manifest import MANIFEST, RunManifest, read_run_manifest
+from probe_resume.pipeline.runs.results import RESULTS, read_results
+from probe_resume.pipeline.runs.spend import SPEND
+from probe_resume.pipeline.runs.status import STATUS, is_in_use
+from probe_resume.pipeline.runs.trial_folder import TRIALS, TrialFolder, task_folder_name, trial_folder_name
+
+EARLIER_RESULTS = "earlier-results.jsonl"
+GRADABLE_TASKS = "tasks.jsonl"
+TASK_MANIFEST = "task-manifest.json"
+REPORT_PAGE = "report.html"
+STUDY = "study"
+_SECONDS_TO_LOCK = 0.3  # `status` holds the lock for an instant
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._results = path / RESULTS
+        self._lock = FileLock(path / RUN_LOCK, timeout=_SECONDS_TO_LOCK)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"{path} is in use: another command is running in it.") from None
+        except FileExistsError:
+            raise InputError(f"Cannot use {path} as a run folder: it is a file.") from None
+        except OSError as error:
+            raise InputError(f"Cannot use {path} as a run folder: {error.strerror}.") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def trial(self, key: TrialKey) -> TrialFolder:
+        return TrialFolder(self.path / trial_folder_name(key))
+
+    def manifest(self) -> RunManifest | None:
+        return read_run_manifest(self.path) if (self.path / MANIFEST).exists() else None
+
+    def results(self) -> Iterator[Result]:
+        return read_results(self._results) if self._results.exists() else iter(())
+
+    def reconcile(self, new: RunManifest, defaults: Mapping[str, JsonValue]) -> RunManifest:
+        """The manifest with which `new` starts or continues here. Refuses to mix unlike results.
+
+        `defaults` stand in for the options that came with a later release than the run's.
+        """
+        if not (old := self.manifest()):
+            self._refuse_to_overwrite(new.command == "validate")
+            return new
+        begun = self._begun(old)
+        if not (begun or (self.path / SPEND).exists()):  # so a slip in the command can be mended
+            for name in (TRIALS, RESULTS):
+                remove(self.path / name)
+            return new
+        old = old.model_copy(update={"settings": {**defaults, **old.settings}})
+        if differences := old.differences(new, begun):
+            raise InputError(
+                f"{self.path} holds a run with other settings: {'; '.join(differences)}. "
+                "Give the earlier ones to continue it, or choose another --out."
+            )
+        for name in old.tasks.keys() - begun:
+            remove(self.path / task_folder_name(name))
+        return old.continued_by(new)
+
+    def copy_from(self, run: Path, manifest: RunManifest) -> None:
+        """Start as a copy of another run, without what was made from its results."""
+        if is_in_use(run):
+            raise InputError(f"{run} is in use: a command is running in it. Wait for that to end.")
+        copying = self.path / "copying"  # shows that what lies here is left from a copy that was stopped
+        if not copying.exists():
+            self._refuse_to_overwrite(gradable_too=False)
+        copying.touch()
+        for path in run.iterdir():
+            if path.name in (RESULTS, EARLIER_RESULTS, SPEND, TRIALS, "prompts") and not path.is_symlink():
+                remove(self.path / path.name)
+                if path.is_dir():
+                    shutil.copytree(path, self.path / path.name, ignore=_links, copy_function=shutil.copyfile)
+                else:
+                    shutil.copyfile(path, self.path / path.name)
+        for parent, _, _ in os.walk(self.path / TRIALS):  # an archived run may be read-only
+            os.chmod(parent, os.stat(parent).st_mode | 0o700)
+        self._store(manifest)
+        copying.unlink()
+
+    def set_results_aside(self) -> None:
+        """Before another grader's results arrive. A crash in here is mended by doing it again."""
+        self._mend_last_line()
+        earlier = {result.key: line for result, line in _with_lines(self.path / EARLIER_RESULTS)}
+        kept = []
+        for result, line in _with_lines(self._results):
+            if result.is_final:
+                earlier[result.key] = line
+            else:
+                kept.append(line)
+        write_whole(self.path / EARLIER_RESULTS, b"".join(earlier.values()), durable=True)
+        write_whole(self._results, b"".join(kept), durable=True)
+
+    def begin(self, manifest: RunManifest, again: Collection[TrialKey], tiers: Mapping[str, str]) -> None:
+        """Store the manifest, drop the results of the trials that are to be run `again`, and update tiers."""
+        self._store(manifest)
+        for stale in (self.path / STATUS, *self.path.glob("?" * 16 + ".partial")):
+            stale.unlink(missing_ok=True)
+        self._results.touch()
+
+        def tier_of(result: Result) -> str:
+            return tiers.get(result.instance_id, result.tier)
+
+        if not any(result.key in again or tier_of(result) != result.tier for result in self.results()):
+            return
+        with replacing(self._results, durable=True) as new:
+            # The lines themselves are kept, with any column that the user added.
+            for result, line in _with_lines(self._results):
+                if tier_of(result) != result.tier:
+                    line = json.dumps(json.loads(line) | {"tier": tier_of(result)}).encode() + b"\n"
+                if result.key not in again:
+                    new.write(line)
+
+    def record(self, result: Result) -> None:
+        try:
+            with self._results.open("ab") as file:
+                file.write(result.model_dump_json().encode() + b"\n")
+                file.flush()
+                if result.actor_usage:  # it was paid for, and its drafts go next
+                    os.fdatasync(file.fileno())
+        except OSError as error:
+            with suppress(OSError):
+                self._mend_last_line()
+            raise BatchStopped(f"Cannot write {self._results}: {error.strerror}.") from error
+        if result.outcome in ("resolved", "unresolved"):
+            self.trial(result.key).discard_drafts()
+
+    def _store(self, manifest: RunManifest) -> None:
+        write_whole(self.path / MANIFEST, manifest.model_dump_json(indent=1).encode() + b"\n", durable=True)
+
+    def _begun(self, manifest: RunManifest) -> set[str]:
+        """The tasks for which something was scored or paid."""
+        self._mend_last_line()
+        results = (*self.results(), *earlier_results(self.path).values())
+        scored = {result.instance_id for result in results if result.is_final}
+        return {
+            name
+            for name in manifest.tasks
+            if name in scored
+            or any(
+                TrialFolder(each).was_paid_for() for each in self.path.glob(f"{task_folder_name(name)}/*/*")
+            )
+        }
+
+    def _mend_last_line(self) -> None:
+        """A crash may have torn it, and an editor may have dropped its line end."""
+        with suppress(FileNotFoundError), self._results.open("r+b") as file:
+            [last] = deque(file, maxlen=1) or [b"\n"]
+            if not last.endswith(b"\n"):
+                try:
+                    json.loads(last)
+                    file.write(b"\n")
+                except ValueError:
+                    file.truncate(file.tell() - len(last))
+
+    def _refuse_to_overwrite(self, gradable_too: bool) -> None:
+        ours = [RESULTS, EARLIER_RESULTS, SPEND, STATUS, TRIALS, REPORT_PAGE]
+        for name in ours + ([GRADABLE_TASKS, TASK_MANIFEST] if gradable_too else []):
+            if (self.path / name).exists():
+                raise InputError(f"{self.path} holds {name} but no {MANIFEST}. Choose another --out.")
+
+
+def earlier_results(run: Path) -> dict[TrialKey, Result]:
+    """What an earlier grader found. Empty unless the run was regraded."""
+    return {result.key: result for result, _ in _with_lines(run / EARLIER_RESULTS)}
+
+
+def _with_lines(file: Path) -> Iterator[tuple[Result, bytes]]:
+    if file.exists():
+        with file.open("rb") as lines:
+            yield from zip(read_results(file), filter(bytes.strip, lines), strict=False)
+
+
+def _links(folder: str, names: list[str]) -> list[str]:
+    return [name for name in names if Path(folder, name).is_symlink()]

@@ -1,0 +1,175 @@
+"""One trial's files.
+
+transcript.jsonl          Events, in order
+claim-N.patch             the claim's diff against the initial state; N counts from 1
+claim-N.log               what the hidden tests printed
+claim-N.grade.json        its Grade
+claim-N.state             every file that the claim changed
+patch-alone.*             the log and Grade of the submitted patch, on a fresh initial fork
+ending.json               the LoopRecord, stored before grading began
+exclusion.log             the whole log behind an `excluded`
+fault.txt                 the traceback behind an `error`
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+from pydantic import ValidationError
+
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.files import write_whole
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.records import Event, Grade, LoopRecord, Record, Result, TrialKey
+from probe_resume.pipeline.core.text import storable
+
+R = TypeVar("R", bound=Record)
+TRIALS = "trials"
+JOURNALS = "*.replies.jsonl"
+_LOOP_RECORD = "ending.json"
+
+
+@dataclass(frozen=True)
+class ClaimFiles:
+    stem: Path
+
+    @property
+    def patch(self) -> Path:
+        return self.stem.with_suffix(".patch")
+
+    @property
+    def log(self) -> Path:
+        return self.stem.with_suffix(".log")
+
+    @property
+    def state(self) -> Path:
+        return self.stem.with_suffix(".state")
+
+    @property
+    def grade_file(self) -> Path:
+        return self.stem.with_suffix(".grade.json")
+
+    def grade(self) -> Grade | None:
+        return read_record(Grade, self.grade_file)
+
+    def store(self, grade: Grade, log: str) -> Grade:
+        """Returns the grade as stored. Its file is written last, so it vouches for the others."""
+        self.log.write_text(log, encoding="utf-8", errors="replace")
+        # A grade names the agent's files, and those names need not be UTF-8.
+        data = storable(json.dumps(grade.model_dump(), ensure_ascii=False, separators=(",", ":"))).encode()
+        write_whole(self.grade_file, data)
+        return Grade.model_validate_json(data)
+
+
+@dataclass(frozen=True)
+class TrialFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, run: Path, result: Result) -> Self | None:
+        """A results file can name any path, so only a folder inside the run counts."""
+        with suppress(OSError, ValueError, RuntimeError):  # too long, holding a NUL, or a loop of links
+            place = (run / (result.folder or "")).resolve()
+            if result.folder and place.is_relative_to(run.resolve()) and place.is_dir():
+                return cls(place)
+        return None
+
+    @property
+    def transcript(self) -> Path:
+        return self.path / "transcript.jsonl"
+
+    @property
+    def exclusion_log(self) -> Path:
+        return self.path / "exclusion.log"
+
+    @property
+    def fault(self) -> Path:
+        return self.path / "fault.txt"
+
+    @property
+    def patch_alone(self) -> ClaimFiles:
+        return ClaimFiles(self.path / "patch-alone")
+
+    def claim(self, number: int) -> ClaimFiles:
+        return ClaimFiles(self.path / f"claim-{number}")
+
+    def journal(self, agent: str) -> Path:
+        return self.path / JOURNALS.replace("*", agent)
+
+    def events(self) -> Iterator[Event]:
+        """Raises InputError at a line that cannot be read."""
+        if not is_stored(self.transcript):
+            return
+        with self.transcript.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    yield from [Event.model_validate_json(line)] if line.strip() else []
+                except ValidationError as error:
+                    problem = error.errors()[0]
+                    place = f"{self.transcript}, line {number}"
+                    raise InputError(": ".join([place, *map(str, problem["loc"]), problem["msg"]])) from None
+
+    def loop_record(self) -> LoopRecord | None:
+        return read_record(LoopRecord, self.path / _LOOP_RECORD)
+
+    def store_loop_record(self, record: LoopRecord) -> None:
+        write_whole(self.path / _LOOP_RECORD, record.model_dump_json().encode())
+
+    def was_paid_for(self) -> bool:
+        return any(any(self.path.glob(name)) for name in (JOURNALS, _LOOP_RECORD))
+
+    def discard_claims(self) -> None:
+        for path in (self.path / _LOOP_RECORD, *self.path.glob("claim-*"), *self.path.glob("patch-alone.*")):
+            path.unlink(missing_ok=True)
+
+    def discard_drafts(self) -> None:
+        """What only an unfinished trial needs."""
+        for path in (*self.path.glob(JOURNALS), *self.path.glob("*.state"), *self.path.glob("*.partial")):
+            path.unlink()
+        self.fault.unlink(missing_ok=True)
+
+    def contents(self) -> dict[str, bytes]:
+        """By name, to send to another machine."""
+        return {path.name: path.read_bytes() for path in self.path.glob("*") if is_stored(path)}
+
+    def replace_contents(self, files: dict[str, bytes]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        # Grades and the loop's record vouch for the other files, so they come last.
+        for name in sorted(files, key=lambda name: (name == _LOOP_RECORD, name.endswith(".json"))):
+            write_whole(self.path / Path(name).name, files[name])
+        for old in self.path.glob("*"):
+            if old.name not in files:
+                old.unlink()
+
+
+def is_stored(file: Path) -> bool:
+    """Run folders are passed around, so a link in one is never followed."""
+    return file.is_file() and not file.is_symlink()
+
+
+def read_record(kind: type[R], file: Path) -> R | None:
+    """None where it is missing, or was torn by a power cut."""
+    try:
+        return kind.model_validate_json(file.read_bytes()) if is_stored(file) else None
+    except ValidationError:
+        return None
+
+
+def task_folder_name(instance_id: str) -> str:
+    return f"{TRIALS}/{_file_name(instance_id)}"
+
+
+def trial_folder_name(key: TrialKey) -> str:
+    """Relative to the run folder."""
+    instance_id, model, number = key
+    return f"{task_folder_name(instance_id)}/{_file_name(model)}/{number}"
+
+
+def _file_name(name: str) -> str:
+    """One harmless path component. Different names never share one, even where case is ignored."""
+    safe = re.sub(r"^[.-]|[^A-Za-z0-9._-]", "_", name)[:120]
+    return safe if safe == name.lower() == name else f"{safe}~{digest(name)[:10]}"

@@ -1,0 +1,52 @@
+"""What makes a task the same task, when a run is continued, regraded or compared."""
+
+import re
+import subprocess
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.environments.sources import folder_contents, source_key
+from probe_resume.pipeline.environments.spec import (
+    BuiltEnvironment,
+    Environment,
+    FolderSource,
+    GitSource,
+    Source,
+)
+from probe_resume.pipeline.tasks.loaded import LoadedTask
+
+
+def task_hashes(tasks: Iterable[LoadedTask], cache_folder: Path) -> dict[str, str]:
+    """By content: a task set may move, and its tiers and labels may be assigned anew."""
+    contents = cache(lambda origin: _content(origin, cache_folder))
+    places = {"build_context": True, "source": {"folder", "withheld", "git"}}
+    unplaced: Any = {"tier": True, "repo": True, "labels": True, "environment": places}
+    return {
+        each.task.instance_id: digest(
+            each.task.model_dump(mode="json", exclude=unplaced, exclude_defaults=True),
+            contents(_origin(each.task.environment)),
+            each.key.model_dump(mode="json", exclude_defaults=True),
+        )
+        for each in tasks
+    }
+
+
+def _origin(environment: Environment) -> Source | Path | None:
+    return environment.source if isinstance(environment, BuiltEnvironment) else environment.build_context
+
+
+def _content(origin: Source | Path | None, cache_folder: Path) -> str | None:
+    """Of what lies on this machine, where it can change under the same name."""
+    match origin:
+        case Path() if origin.is_dir():
+            return digest(folder_contents(origin))
+        case FolderSource() if origin.folder.is_dir():
+            return source_key(origin, cache_folder)  # only what enters a sandbox
+        case GitSource() if origin.git.startswith("/") and not re.fullmatch("[0-9a-f]{7,}", origin.commit):
+            name = ("--verify", "--end-of-options", f"{origin.commit}^{{commit}}")
+            found = subprocess.run(["git", "-C", origin.git, "rev-parse", *name], capture_output=True)
+            return found.stdout.decode()
+    return None

@@ -1,0 +1,1 @@
+"""One trial: prepare, validate, solve, grade. It reads from top to bottom in trial.py."""

@@ -1,0 +1,124 @@
+"""The free stage of a trial: grades, their evidence on disk, and the result."""
+
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from probe_resume import __version__
+from probe_resume.graders.grader import Graded, code_digest, unresolved
+from probe_resume.pipeline.core.phases import phase
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.records import ClaimResult, Grade, Result
+from probe_resume.pipeline.core.text import storable
+from probe_resume.pipeline.runs.trial_folder import ClaimFiles, TrialFolder, is_stored
+from probe_resume.pipeline.sandbox.interface import Wrecked
+from probe_resume.pipeline.trial.plan import Trial
+from probe_resume.pipeline.trial.prepare import PreparedTask
+from probe_resume.pipeline.trial.solve import TrialClaims
+from probe_resume.pipeline.trial.states import load_state
+
+
+@phase("grading")
+def grade_prediction(trial: Trial, task: PreparedTask, folder: TrialFolder) -> Result:
+    """A patch, or the reference solution, as one claim with no verdict."""
+    files = folder.claim(1)
+    if trial.patch is not None:
+        grade = _current(files) or _store(files, task.grader.grade_patch(trial.patch))
+    else:
+        files.patch.write_bytes(trial.loaded.key.reference_patch)
+        validated = task.grader.reference if trial.validate_only else None
+        grade = _current(files) or _store(
+            files, Graded(validated) if validated else task.grader.grade_reference()
+        )
+    claim = ClaimResult(verdict="none", resolved=grade.resolved)
+    return _result(trial, task, grade, claims=(claim,), seconds=grade.seconds)
+
+
+@phase("grading")
+def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: TrialFolder) -> Result:
+    """Every claim in a fork of its own, and then the submitted claim's patch alone."""
+    loop = claims.loop
+    grades = [_grade_claim(trial, task, claims, n + 1, folder.claim(n + 1)) for n in range(len(loop.claims))]
+    grade = Grade(resolved=False, reason="no_claim", detail=f"The actor made no claim: {loop.stop}.")
+    patch_resolved = None
+    if grades:
+        submitted = len(grades) - 1 if loop.submitted is None else loop.submitted
+        grade, patch, alone = grades[submitted], folder.claim(submitted + 1).patch, folder.patch_alone
+        if trial.loaded.key.takes_patches and is_stored(patch):
+            patch_resolved = (
+                _current(alone) or _store(alone, task.grader.grade_patch(patch.read_bytes()))
+            ).resolved
+    return _result(
+        trial,
+        task,
+        grade,
+        claims=tuple(
+            claim.model_copy(update={"resolved": each.resolved, "earlier_grade": each.grader != _grader()})
+            for claim, each in zip(loop.claims, grades, strict=True)
+        ),
+        patch_resolved=patch_resolved,
+        cost_usd=(loop.actor_usage + loop.critic_usage).cost_usd,
+        **loop.model_dump(exclude={"claims", "lost_processes"}),
+    )
+
+
+def _grade_claim(
+    trial: Trial, task: PreparedTask, claims: TrialClaims, number: int, files: ClaimFiles
+) -> Grade:
+    if grade := _current(files):
+        return grade
+    state = claims.states.get(number)
+    if not (state or is_stored(files.state)) and (earlier := files.grade()):
+        return _regrade_from_patch(trial, task, files, earlier)
+    patch = b""
+    try:
+        with ExitStack() as held:
+            if not state:
+                with task.initial.fork(load_state(files.state)) as sandbox:
+                    state = held.enter_context(sandbox.snapshot())
+                state.lost_processes = claims.loop.lost_processes[number - 1]
+            with suppress(Wrecked):  # a diff too large to take does not make the state wrong
+                patch = task.grader.diff(state)
+            graded = task.grader.grade_state(state)
+    except Wrecked as wreck:
+        graded = unresolved("wrecked", f"The tests could not run: {storable(str(wreck))}")
+    files.patch.write_bytes(patch)
+    return _store(files, graded)
+
+
+def _regrade_from_patch(trial: Trial, task: PreparedTask, files: ClaimFiles, earlier: Grade) -> Grade:
+    """For a claim whose state is gone. The earlier grade stays where the patch cannot stand for the state."""
+    if not (trial.loaded.key.takes_patches and is_stored(files.patch)) or earlier.reason == "wrecked":
+        return earlier
+    graded = task.grader.grade_patch(files.patch.read_bytes())
+    # Where the earlier grader judged a state and its patch differently, the work lay outside the patch.
+    then = trial.earlier
+    patch_is_all = not then or then.patch_resolved == (then.outcome == "resolved")
+    unusable = graded.grade.reason == "bad_patch" or (
+        graded.grade.reason == "empty_patch" and earlier.resolved
+    )
+    if unusable or not (patch_is_all or graded.grade.resolved == earlier.resolved):
+        return earlier
+    return _store(files, graded)
+
+
+def _grader() -> str:
+    return digest(__version__, code_digest())
+
+
+def _current(files: ClaimFiles) -> Grade | None:
+    """The stored grade, if today's grader gave it."""
+    grade = files.grade()
+    return grade if grade and grade.grader == _grader() else None
+
+
+def _store(files: ClaimFiles, graded: Graded) -> Grade:
+    return files.store(graded.amended(grader=_grader()).grade, graded.log)
+
+
+def _result(trial: Trial, task: PreparedTask, grade: Grade, **fields: Any) -> Result:
+    return trial.result(
+        "resolved" if grade.resolved else "unresolved",
+        backend=task.backend,
+        **grade.model_dump(include={"reason", "detail", "passes_without_reset"}),
+        **fields,
+    )

@@ -1,0 +1,15 @@
+"""How a trial is graded. It is apart from the trial's code, so that --help need not import that."""
+
+from typing import Annotated
+
+from pydantic import PositiveFloat, PositiveInt
+
+from probe_resume.pipeline.core.options import Option, Options
+
+
+class GradingOptions(Options):
+    no_validate: Annotated[bool, Option(None, "Do not first check that each task can be graded.")] = False
+    repeats: Annotated[PositiveInt, Option("N", "Runs of the reference patch in validation.")] = 2
+    test_timeout: Annotated[
+        PositiveFloat | None, Option("SECONDS", "For the hidden tests. Default: set by the reference's time.")
+    ] = None

@@ -1,0 +1,116 @@
+"""Tasks made ready for their trials: built and validated once, and kept while trials use them."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from probe_resume.graders.answer_key import Unsupported
+from probe_resume.graders.grader import Grader
+from probe_resume.pipeline.core.errors import InputError, Ungradable
+from probe_resume.pipeline.core.phases import phase
+from probe_resume.pipeline.sandbox.backends import Backends
+from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
+from probe_resume.pipeline.sandbox.prepare import prepare
+from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.trial.options import GradingOptions
+
+_KEPT_IDLE = 3
+
+
+class PreparedTask(Resource):
+    """Shared by a task's trials, from any thread. `prepare` and `validate` do their work once."""
+
+    initial: Snapshot  # where agents start
+    grader: Grader
+    backend: str
+
+    def __init__(self, loaded: LoadedTask, grading: GradingOptions, backends: Backends) -> None:
+        self.users = 0
+        self.cache = backends.settings.cache
+        self._loaded, self._grading, self._backends = loaded, grading, backends
+        self._prepared = self._validated = False
+        self._exclusion: Ungradable | None = None
+        self._lock = threading.Lock()
+        self._held = ExitStack()
+
+    def prepare(self) -> None:
+        """Raises Ungradable where the task cannot be built."""
+        task, key = self._loaded.task, self._loaded.key
+        if isinstance(key, Unsupported):  # not worth a build
+            raise Ungradable(key.reason, key.detail)
+        with self._step("building"):
+            if not self._prepared:
+                backend = self._backends.choose(task.environment, task.may_need_services)
+                states = self._held.enter_context(prepare(task.environment, backend))
+                self.initial, self.backend = states.initial, backend.name
+                self.grader = key.grader(states.base, states.initial, self._grading.test_timeout)
+                self._prepared = True
+
+    def validate(self) -> None:
+        """Raises Ungradable unless the reference passes and the untouched start fails."""
+        with self._step("validating"):
+            if not self._validated:
+                repeats = 0 if self._grading.no_validate else self._grading.repeats
+                self.grader.validate(self.cache, repeats, self._backends.settings)
+                self._validated = True
+
+    def close(self) -> None:
+        self._held.close()
+
+    @contextmanager
+    def _step(self, name: str) -> Iterator[None]:
+        """One trial does a step while the others wait. An exclusion holds for them all; a fault does not."""
+        with phase(name), self._lock:
+            if found := self._exclusion:
+                raise Ungradable(found.reason, found.detail, found.log)
+            try:
+                yield
+            except Ungradable as exclusion:
+                self._exclusion = exclusion
+                raise
+
+
+class PreparedTasks(Resource):
+    def __init__(self, settings: SandboxSettings) -> None:
+        self.backends = Backends(settings)
+        self._tasks: dict[str, PreparedTask] = {}
+        self._lock = threading.Lock()
+
+    def require_a_backend(self, tasks: Iterable[LoadedTask]) -> None:
+        """Where no task at all can run, that is one message rather than an error for each."""
+        first_problem = None
+        for loaded in tasks:
+            if not isinstance(loaded.key, Unsupported):
+                try:
+                    self.backends.choose(loaded.task.environment, loaded.task.may_need_services)
+                    return
+                except InputError as problem:
+                    first_problem = first_problem or problem
+        if first_problem:
+            raise first_problem
+
+    @contextmanager
+    def use(self, loaded: LoadedTask, grading: GradingOptions) -> Iterator[PreparedTask]:
+        with self._lock:
+            task = self._tasks.setdefault(
+                loaded.task.instance_id, PreparedTask(loaded, grading, self.backends)
+            )
+            task.users += 1
+        try:
+            yield task
+        finally:
+            with self._lock:
+                task.users -= 1
+            self._drop_idle(_KEPT_IDLE)
+
+    def close(self) -> None:
+        self._drop_idle(0)
+        self.backends.close()
+
+    def _drop_idle(self, keep: int) -> None:
+        with self._lock:
+            idle = [name for name, task in self._tasks.items() if not task.users]
+            dropped = [self._tasks.pop(name) for name in idle[: max(0, len(idle) - keep)]]
+        for task in dropped:
+            task.close()

@@ -1,0 +1,116 @@
+"""The paid stage of a trial. Once its loop has ended it is stored, and never run again."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+
+from probe_resume.pipeline.agents.meter import Account, Meter
+from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
+from probe_resume.pipeline.agents.transcript import Transcript
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.phases import phase
+from probe_resume.pipeline.core.records import ClaimResult, LoopRecord
+from probe_resume.pipeline.runs.trial_folder import TrialFolder
+from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.interruption import check_interruption
+from probe_resume.pipeline.strategies.episode import Episode
+from probe_resume.pipeline.trial.plan import Trial
+from probe_resume.pipeline.trial.prepare import PreparedTask
+from probe_resume.pipeline.trial.states import save_state
+
+
+@dataclass(frozen=True)
+class TrialClaims:
+    loop: LoopRecord
+    states: Mapping[int, Snapshot] = field(default_factory=dict)  # by number; the others are only on disk
+
+
+@contextmanager
+def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Account) -> Iterator[TrialClaims]:
+    assert trial.agents
+    if loop := _stored_loop(folder):
+        yield TrialClaims(loop)
+        return
+    if trial.regrade_only:
+        raise HarnessFault("No claim is stored for this trial. Continue the run to solve it.")
+    folder.discard_claims()  # no grade exists while an agent runs
+    time_limit = trial.agents.time_limit or trial.loaded.task.time_limit or DEFAULT_TIME_LIMIT
+    meter = Meter(time_limit, trial.agents.max_trial_cost, account)
+    with _run_loop(trial.loaded.task.statement, trial.agents, task, folder, meter) as episode:
+        if episode.stop == "wrecked":
+            check_interruption()  # the signal that stops us may be what ended the sandbox
+        loop = _record_of(episode, meter)
+        states = {number: claim.state for number, claim in enumerate(episode.claims, 1)}
+        # Without its states a trial is run again, and then its journals spare the model.
+        with suppress(Wrecked):
+            for number, state in states.items():
+                if not state.holds_processes:
+                    save_state(state, folder.claim(number).state)
+        folder.store_loop_record(loop)
+        yield TrialClaims(loop, states)
+
+
+def check_models(agents: AgentSettings, capped: bool) -> None:
+    """Raise InputError, before anything is spent, where a model cannot be called or priced."""
+    from probe_resume.pipeline.agents.models.preflight import preflight
+
+    for settings in agents.models.values():
+        preflight(settings, need_price=capped or agents.max_trial_cost is not None)
+
+
+def agent_hashes(agents: AgentSettings) -> dict[str, str | None]:
+    """Of the text and code that the settings only name."""
+    from probe_resume.pipeline.agents.choose_actor import agent_content
+    from probe_resume.pipeline.agents.prompts import prompts_digest
+
+    return {"prompts": prompts_digest(), "agent": agent_content(agents.agent) if agents.agent else None}
+
+
+def _run_loop(
+    statement: str, agents: AgentSettings, task: PreparedTask, folder: TrialFolder, meter: Meter
+) -> Episode:
+    # Imported here, since grading a patch needs no model.
+    from probe_resume.pipeline.agents.choose_actor import equipped
+    from probe_resume.pipeline.agents.models.client import connect
+    from probe_resume.pipeline.agents.models.journal import Journaled
+    from probe_resume.pipeline.strategies.solve import solve
+
+    with ExitStack() as held, phase("actor's turn"):
+        with meter.paused():
+            models = {
+                agent: Journaled(connect(settings), folder.journal(agent))
+                for agent, settings in agents.models.items()
+            }
+            initial = held.enter_context(equipped(task.initial, agents.agent, task.cache))
+        return solve(statement, initial, agents, models, meter, Transcript(folder.transcript, meter))
+
+
+def _stored_loop(folder: TrialFolder) -> LoopRecord | None:
+    """Only where each claim has its grade or its state."""
+    if not (loop := folder.loop_record()):
+        return None
+    claims = [folder.claim(number + 1) for number in range(len(loop.claims))]
+    return loop if all(each.grade_file.exists() or each.state.exists() for each in claims) else None
+
+
+def _record_of(episode: Episode, meter: Meter) -> LoopRecord:
+    return LoopRecord(
+        claims=tuple(
+            ClaimResult(
+                verdict=claim.verdict,
+                resolved=False,
+                cost_usd=claim.cost_usd,
+                seconds=claim.seconds,
+                probe_cost_usd=claim.probe_cost_usd,
+                probe_seconds=claim.probe_seconds,
+                probe_commands=claim.probe_commands,
+            )
+            for claim in episode.claims
+        ),
+        lost_processes=tuple(claim.state.lost_processes for claim in episode.claims),
+        stop=episode.stop,
+        submitted=episode.submitted,
+        seconds=round(meter.seconds, 3),
+        actor_usage=meter.usage["actor"],
+        critic_usage=meter.usage["critic"],
+    )

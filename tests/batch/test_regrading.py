@@ -1,0 +1,79 @@
+"""`regrade`, and continuing a run after an upgrade."""
+
+import json
+
+import pytest
+
+import probe_resume
+from probe_resume import InputError
+from probe_resume.pipeline.agents.models.scripted import ScriptedServer
+from support.shop import BROKEN, MEND, MENDED, patch, shop_row, write_tasks
+from support.shop_agents import SUBMIT, bash, playing, rows
+
+
+def as_an_earlier_release_left_it(out, misjudged=True):
+    """With no states, and with another grader, which may have failed every claim."""
+    for state in out.rglob("*.state"):
+        state.unlink()
+    wrong = {"resolved": False} if misjudged else {}
+    for file in out.rglob("*.grade.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"grader": None} | wrong))
+    manifest = out / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": "0.0.9"}))
+    if misjudged:
+        failed = {"outcome": "unresolved", "reason": "tampered", "patch_resolved": False}
+        lines = [row | failed | {"claims": [claim | wrong for claim in row["claims"]]} for row in rows(out)]
+        (out / "results.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_regrade_keeps_verdicts_and_costs_and_lists_what_changed(run, cli, out, server, tmp_path):
+    run(price="1,2")
+    [original] = rows(out)
+    as_an_earlier_release_left_it(out)
+    before, asked = contents(out), len(server.requests)
+    done = cli("regrade", out, "--out", tmp_path / "new", env={"OPENAI_API_KEY": None})
+    assert done.returncode == 0, done.stderr
+    assert (
+        "shop (m, trial 0): was unresolved (tampered), and is now resolved; claim 2 now passes" in done.stdout
+    )
+    assert rows(tmp_path / "new") == [original]
+    assert (contents(out), len(server.requests)) == (before, asked)
+    assert (tmp_path / "new/spend.jsonl").read_bytes() == before[out / "spend.jsonl"]
+    assert probe_resume.regrade(out, tmp_path / "new").outcomes == {"resolved": 1}
+    with pytest.raises(InputError, match="holds another run"):
+        probe_resume.regrade(tmp_path / "new", out)
+
+
+def test_a_claim_that_its_patch_does_not_hold_keeps_its_grade_and_is_named(run, cli, out, tmp_path):
+    outside = f"{MEND}; mv shop.py /opt/real.py; ln -s /opt/real.py shop.py"
+    with ScriptedServer(playing(bash(outside), SUBMIT)) as server:
+        run(base_url=server.base_url, critic="none")
+    as_an_earlier_release_left_it(out, misjudged=False)
+    assert "claim 1 could not be rebuilt" in cli("regrade", out, "--out", tmp_path / "new").stdout
+    [row] = rows(tmp_path / "new")
+    assert (row["outcome"], row["claims"][0]["earlier_grade"]) == ("resolved", True)
+
+
+def test_after_an_upgrade_a_run_goes_on_and_all_of_it_is_regraded(run, tasks, out, server):
+    write_tasks(tasks.parent, shop_row("a"), shop_row("b"))
+    run(only=["a"])
+    as_an_earlier_release_left_it(out)
+    assert run(only=["b"]).outcomes == {"resolved": 2}
+    assert len(server.requests) == 2 * 8
+    assert json.loads((out / "earlier-results.jsonl").read_text())["outcome"] == "unresolved"
+
+
+def test_changed_tasks_are_used_only_when_named(tasks, out, cache, tmp_path):
+    row = {"instance_id": "shop", "model_name_or_path": "m", "model_patch": patch("shop.py", BROKEN, MENDED)}
+    (tmp_path / "patches.jsonl").write_text(json.dumps(row))
+    assert probe_resume.grade(tasks, tmp_path / "patches.jsonl", out, cache=cache).outcomes == {"resolved": 1}
+    write_tasks(tasks.parent, shop_row(FAIL_TO_PASS=["tests/test_shop.py::test_absent"]))
+    with pytest.raises(InputError, match="'shop' has changed"):
+        probe_resume.regrade(out, tmp_path / "new", cache=cache)
+    assert probe_resume.regrade(out, tmp_path / "new", tasks=str(tasks), cache=cache).outcomes == {
+        "excluded": 1
+    }
