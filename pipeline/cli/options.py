@@ -24,7 +24,12 @@ def path(text: str) -> Path:
 Tasks = Annotated[str, Argument(metavar="TASKS", help="A task file or folder, a Hub data set, or `starter`.")]
 Run = Annotated[Path, Argument(parser=path, metavar="RUN", help="A run folder.")]
 Only = Annotated[list[str] | None, Option(metavar="ID", help="Keep only this task; repeatable.")]
-Tiers = Annotated[Path | None, Option(parser=path, metavar="FILE", help="Take tiers from this manifest.")]
+Tiers = Annotated[
+    Path | None, Option(parser=path, metavar="FILE", help="Take tiers and labels from this manifest.")
+]
+By = Annotated[
+    list[str] | None, Option(metavar="KEY", help="Also group the tasks by this label; repeatable.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Out = Annotated[
     Path, Option(parser=path, metavar="DIR", help="The run folder. The same command continues it.")

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT = 2
 NO_PREDICTION = "no_prediction"
@@ -10,6 +10,7 @@ RUN_LOCK = ".probe-resume.lock"  # the first file in a run folder
 
 Outcome = Literal["resolved", "unresolved", "excluded", "error"]
 VerdictName = Literal["accept", "reject", "none"]
+Audit = Literal["confirmed", "missed_by_hidden_tests", "fails_reference_too"]
 Agent = Literal["actor", "critic"]
 TrialKey = tuple[str, str, int]  # task, model and trial
 TestStatus = Literal["passed", "failed", "skipped", "xfailed", "missing"]
@@ -93,6 +94,21 @@ class Grade(Record):
     grader: str | None = None  # a hash of the code that gave it
 
 
+class CheckRun(Record):
+    exit_code: int | None  # None: it timed out
+    output: str = ""
+
+
+class AuditedCheck(Record):
+    """The script of an unmet requirement, which exits 0 where that is met."""
+
+    requirement: str
+    script: str
+    on_claim: CheckRun | None = None
+    on_reference: CheckRun | None = None
+    audit: Audit | None = None  # None: it did not fail on the claim, or never met the reference
+
+
 class ClaimResult(Record):
     verdict: VerdictName
     resolved: bool
@@ -102,6 +118,11 @@ class ClaimResult(Record):
     probe_cost_usd: float | None = None
     probe_seconds: float | None = None
     probe_commands: int | None = None
+    confidence: float | None = Field(
+        default=None, ge=0, le=1
+    )  # the critic's probability that the work is right
+    audit: Audit | None = None  # of a rejection: what its checks did on the reference
+    checks: tuple[AuditedCheck, ...] = ()
     earlier_grade: bool = False  # a regrading could not rebuild it, so an earlier grader's verdict stands
 
 
@@ -145,6 +166,7 @@ class Result(Record):
     critic_effort: str | None = None
     scripted: bool = False  # the replies were scripted, so this measures no model
     folder: str | None = None  # relative to the run folder
+    unstated: tuple[str, ...] | None = None  # what the hidden tests need and the statement never gives
     repo: str | None = None
     labels: dict[str, str] = {}  # the task's own, to group by
 

@@ -71,10 +71,14 @@ class TrialFolder:
 
     @classmethod
     def of(cls, run: Path, result: Result) -> Self | None:
+        return cls.inside(run, result.folder)
+
+    @classmethod
+    def inside(cls, run: Path, name: str | None) -> Self | None:
         """A results file can name any path, so only a folder inside the run counts."""
         with suppress(OSError, ValueError, RuntimeError):  # too long, holding a NUL, or a loop of links
-            place = (run / (result.folder or "")).resolve()
-            if result.folder and place.is_relative_to(run.resolve()) and place.is_dir():
+            place = (run / (name or "")).resolve()
+            if name and place.is_relative_to(run.resolve()) and place.is_dir():
                 return cls(place)
         return None
 
