@@ -14,6 +14,16 @@ from support.needs import lacking, require
 from support.shop import PYTEST, PYTHON, write_shop
 
 pytest_plugins = ["support.lookalikes"]
+SLOW_FIXTURES = {"docker_settings", "live_settings", "shared_data"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests of the Docker and live backends and of real data are slow, whatever they do."""
+    for item in items:
+        backend = item.callspec.params.get("any_settings") if hasattr(item, "callspec") else None
+        if backend in ("docker", "live") or not SLOW_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

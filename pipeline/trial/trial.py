@@ -71,7 +71,7 @@ def result_of_failure(
     if isinstance(problem, BatchStopped):
         raise problem
     account.batch.check_running()  # Ctrl-C also ends the programs that we run, and that is not their failure
-    if isinstance(problem, OSError) and problem.errno in _DISK_FULL:
+    if any(isinstance(each, OSError) and each.errno in _DISK_FULL for each in (problem, problem.__cause__)):
         raise BatchStopped(f"The disk is full: {problem}.") from problem
     spent = {"cost_usd": account.spent.cost_usd} if account.spent.replies else {}
     if trial.earlier:

@@ -14,8 +14,10 @@ from probe_resume.graders.grader import Grader
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, api_error
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.runs.folder import RunFolder
+from probe_resume.pipeline.sandbox.images.unpacking import require_room
 from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import load_tasks
+from probe_resume.pipeline.trial.prepare import PreparedTask
 from support.shop import BROKEN, MEND, MENDED, patch, shop_row, write_shop, write_tasks
 from support.shop_agents import SUBMIT, bash, eventually, playing, repairing, rows, start, turn
 from support.task_rows import harbor_folder
@@ -271,3 +273,15 @@ def test_a_run_inside_a_build_context_is_refused(tmp_path, cache):
     task = harbor_folder(tmp_path / "task")
     with pytest.raises(InputError, match="copied into sandboxes"):
         probe_resume.grade(task, "gold", task / "environment/out", cache=cache)
+
+
+def test_a_cache_disk_that_fills_while_an_image_is_unpacked_pauses_the_batch(run, out, monkeypatch):
+    def unpack(*_):
+        try:
+            require_room(out, 2**60)
+        except OSError as error:
+            raise HarnessFault(f"could not be unpacked: {error}") from error
+
+    monkeypatch.setattr(PreparedTask, "prepare", unpack)
+    assert "The disk is full" in str(run().stopped)
+    assert rows(out) == []

@@ -1,4 +1,6 @@
+import runpy
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -35,3 +37,16 @@ def test_a_task_that_cannot_be_graded_does_not_open(tmp_path, cache):
     with pytest.raises(probe_resume.Ungradable) as caught, probe_resume.open_task(tasks, "shop", cache=cache):
         pass
     assert caught.value.reason == "reference_fails"
+
+
+def test_the_example_gives_each_rollout_its_reward(tmp_path, cache, monkeypatch):
+    monkeypatch.setenv("PROBE_RESUME_CACHE", str(cache))
+    rollouts = runpy.run_path(str(Path(__file__).parents[2] / "examples/rollouts.py"))["rollouts"]
+
+    def policy(statement, steps):
+        return None if len(steps) == 2 else MEND if steps and "+" in steps[-1][1] else "cat shop.py"
+
+    found = rollouts(str(write_tasks(tmp_path)), "shop", policy, count=2)
+    assert [([command for command, _ in steps], reward) for steps, reward in found] == [
+        (["cat shop.py", MEND], 1.0)
+    ] * 2

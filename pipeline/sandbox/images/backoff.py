@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 
 _PAUSES = (5, 20, 60, 180, 600)
@@ -19,6 +20,7 @@ _NEEDS_LOGIN = re.compile(r"unauthorized|denied|authentication required|too ?man
 _LOG_IN = " Check the name, or log in with `docker login` or `skopeo login`."
 
 
+@phase("pulling")
 def pull_patiently(image: str, attempt: Callable[[], str | None]) -> None:
     """`attempt` returns its complaint, if it fails."""
     pauses = iter(_PAUSES)
@@ -29,6 +31,7 @@ def pull_patiently(image: str, attempt: Callable[[], str | None]) -> None:
         wait(pause * random.uniform(0.75, 1.25))
 
 
+@phase("waiting out a fault of the registry")
 def wait(seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:

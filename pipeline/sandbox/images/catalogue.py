@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.files import write_whole
+from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.sandbox.images.source import Delivery, ImageConfig, Source
 from probe_resume.pipeline.sandbox.images.unpacking import BadLayer, unpack_layer
@@ -39,7 +40,7 @@ class Catalogue:
             return config
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"{digest(name)}.json"
-        with FileLock(path.with_suffix(".lock")):
+        with phase("pulling"), FileLock(path.with_suffix(".lock")):
             if config := self.find(name, source):
                 return config
             if obstacle := source.obstacle():

@@ -1,5 +1,6 @@
 """Turns one layer of an image into an overlay layer. The archive may be hostile."""
 
+import errno
 import gzip
 import hashlib
 import io
@@ -47,7 +48,7 @@ def unpack_layer(archive: IO[bytes], digest: str, folder: Path) -> None:
 
 def require_room(folder: Path | str, size: int) -> None:
     if shutil.disk_usage(folder).free - size < _DISK_RESERVE:
-        raise OSError("the disk has no room. Free some, or choose another --cache")
+        raise OSError(errno.ENOSPC, "the disk has no room. Free some, or choose another --cache")
 
 
 def decompressed(archive: IO[bytes]) -> IO[bytes] | gzip.GzipFile:
