@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from copy import copy
 from typing import Self
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Message, Reply, Tool, ToolCall
-from probe_resume.pipeline.agents.shortening import shorten, size
+from probe_resume.pipeline.agents.shortening import shorten, shorter_if_rejected, size
 from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.core.text import storable
 
@@ -46,27 +46,33 @@ class Conversation:
         self._history.append(Message(role="tool", text=text, call_id=call.id))
 
     def ask(self, tools: Sequence[Tool]) -> Reply:
-        while size(self._history) > MAX_CHARACTERS:
-            self._make_room()
-        while True:
-            try:
-                reply = self.context.ask(self.agent, [self._system, self._briefing, *self._history], tools)
-                break
-            except ContextOverflow:
-                self._make_room()
+        while size(self._history) > MAX_CHARACTERS and self._make_room():
+            pass
+        reply = shorter_if_rejected(
+            lambda: self._ask_within_context(tools), self._make_room, bool(self._history)
+        )
         said = reply.message
         if said.text or said.calls:  # endpoints refuse an empty message
             sendable = {"text": storable(said.text), "calls": tuple(map(_sendable, said.calls))}
             self._history.append(said.model_copy(update=sendable))
         return reply
 
-    def _make_room(self) -> None:
+    def _ask_within_context(self, tools: Sequence[Tool]) -> Reply:
+        while True:
+            try:
+                return self.context.ask(self.agent, [self._system, self._briefing, *self._history], tools)
+            except ContextOverflow as overflow:
+                if not self._make_room():  # nothing that the agent did is left in it
+                    raise HarnessFault(f"The task alone is too long for the model. {overflow}") from None
+
+    def _make_room(self) -> bool:
         ways = [self._shorten_history, self._shorten_briefing]
         if len(self._briefing.text) > size(self._history):
             ways.reverse()
         if not any(way() for way in ways):
-            raise GaveUp("context_overflow")
+            return False
         self.context.transcript.add(self.agent, "note", "The context overflowed; old output was shortened.")
+        return True
 
     def _shorten_history(self) -> bool:
         before = size(self._history)

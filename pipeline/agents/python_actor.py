@@ -7,6 +7,7 @@ from probe_resume.pipeline.agents.actor_interface import Actor, GaveUp
 from probe_resume.pipeline.agents.console import Console
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.interface import Message, Tool
+from probe_resume.pipeline.agents.shortening import Stubs, ask_with_stubs
 from probe_resume.pipeline.agents.tool_loop import MAX_CALLS
 from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
 from probe_resume.pipeline.agents.user_thread import UserThread
@@ -26,6 +27,7 @@ class Job:
         self.workdir = context.workdir
         self._context = context
         self._thread = thread
+        self._stubs = Stubs()
 
     @property
     def seconds_left(self) -> float:
@@ -37,7 +39,9 @@ class Job:
         offered = [Tool.model_validate(each) for each in tools]
 
         def ask() -> Message:
-            reply = self._context.ask("actor", checked, offered)
+            reply = ask_with_stubs(
+                lambda sent: self._context.ask("actor", sent, offered), checked, self._stubs
+            )
             if reply.refused:
                 raise GaveUp("refused")
             return reply.message

@@ -1,11 +1,69 @@
-"""Making room in a conversation that overflowed."""
+"""Making room in a conversation that is too long for the model or its provider."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from probe_resume.pipeline.agents.models.interface import Message
+from probe_resume.pipeline.agents.models.interface import Message, NeedsResponses, Rejected, TooLarge
 from probe_resume.pipeline.core.text import clip
 
 STUB_LENGTH = 240  # what is left of an old output
+
+T = TypeVar("T")
+
+
+def shorter_if_rejected(ask: Callable[[], T], make_room: Callable[[], bool], earlier_passed: bool) -> T:
+    """Providers have many words for "too long", and to lose the longest trials would bias the rate.
+
+    So a rejection in unknown words gets one more try, if this conversation's earlier requests passed.
+    """
+    may_guess = earlier_passed
+    while True:
+        try:
+            return ask()
+        except NeedsResponses:
+            raise
+        except TooLarge:
+            if not make_room():
+                raise
+        except Rejected:
+            if not may_guess:
+                raise
+            may_guess = False
+            make_room()
+
+
+class Stubs:
+    """For an agent that keeps its own conversation: which of its outputs are sent shortened from now on."""
+
+    def __init__(self) -> None:
+        self._lengths: dict[tuple[int, int], int] = {}  # by an output's place and hash
+
+    def apply(self, outputs: Sequence[str]) -> list[str]:
+        return [clip(text, self._lengths.get((at, hash(text)), len(text))) for at, text in enumerate(outputs)]
+
+    def halve(self, outputs: Sequence[str]) -> bool:
+        """The oldest go first. Returns whether anything got shorter."""
+        lengths = [len(text) for text in self.apply(outputs)]
+        excess = wanted = sum(lengths) // 2
+        for at, length in enumerate(lengths):
+            if excess > 0 and length > STUB_LENGTH:
+                kept = max(STUB_LENGTH, length - excess)
+                self._lengths[at, hash(outputs[at])] = kept
+                excess -= length - kept
+        return excess < wanted
+
+
+def ask_with_stubs(ask: Callable[[list[Message]], T], messages: Sequence[Message], stubs: Stubs) -> T:
+    """Such an agent knows of no limit but its model's, so what is over another is shortened for it."""
+    first = next((at for at, message in enumerate(messages) if message.role == "assistant"), len(messages))
+    places = [at for at in range(first, len(messages)) if messages[at].role != "assistant"]
+    outputs = [messages[at].text for at in places]
+
+    def shortened() -> list[Message]:
+        texts = dict(zip(places, stubs.apply(outputs), strict=True))
+        return [one.model_copy(update={"text": texts.get(at, one.text)}) for at, one in enumerate(messages)]
+
+    return shorter_if_rejected(lambda: ask(shortened()), lambda: stubs.halve(outputs), first < len(messages))
 
 
 def size(messages: Sequence[Message]) -> int:

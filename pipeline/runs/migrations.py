@@ -17,6 +17,7 @@ def manifest_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         noted["agent"] = search.pop("agent")
         for prefix, model in (("", search.pop("actor_model")), ("critic_", search.pop("critic_model"))):
             settings |= {prefix + option: model[name] for name, option in _MODEL_OPTIONS.items()}
+            settings[f"{prefix}effort"] = None
             noted |= {prefix + name: model[name] for name in ("base_url", "key_variable")}
         settings |= search | {name: solver[name] for name in ("time_limit", "max_trial_cost")}
         hashes = {"prompts": solver["prompts"], "agent": solver["agent_content"]}

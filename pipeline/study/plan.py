@@ -38,7 +38,7 @@ class Plan:
         """A folder's name. It changes with anything that could change this critic's verdicts."""
         critic = self.critics[name]
         model = None if critic.access == "tests" else critic.critic_model
-        asked = model and (model.name, model.api, model.options, model.price)
+        asked = model and (model.name, model.api, model.effort, model.options, model.price)
         return f"{name.replace(':', '-')}-{digest(asked, critic.check, prompts_digest())[:10]}"
 
     @property

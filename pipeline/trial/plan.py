@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from probe_resume.pipeline.agents.settings import AgentSettings
-from probe_resume.pipeline.core.records import Outcome, Result, TrialKey
+from probe_resume.pipeline.core.records import Outcome, Result, TrialKey, Usage
 from probe_resume.pipeline.runs.trial_folder import trial_folder_name
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.trial.options import GradingOptions
@@ -47,4 +47,7 @@ class Trial:
             "scripted": self.scripted,
             "folder": trial_folder_name(self.key),
         }
+        for agent, model in self.agents.models.items() if self.agents else ():
+            reported = Usage.model_validate(fields.get(f"{agent}_usage") or {}).effort
+            known["effort" if agent == "actor" else "critic_effort"] = model.effort or reported
         return Result.model_validate(known | fields | {"outcome": outcome})

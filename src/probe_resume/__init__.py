@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.agents.actor_interface import Actor, GaveUp
-    from probe_resume.pipeline.agents.models.interface import ContextOverflow, Message, Tool, ToolCall
+    from probe_resume.pipeline.agents.models.interface import (
+        ContextOverflow,
+        Message,
+        ModelClient,
+        ProviderError,
+        Reply,
+        Tokens,
+        Tool,
+        ToolCall,
+    )
+    from probe_resume.pipeline.agents.models.settings import ModelSettings
     from probe_resume.pipeline.agents.python_actor import Job
     from probe_resume.pipeline.api import OpenTask, grade, load, open_task, regrade, report, run, validate
     from probe_resume.pipeline.batch.batch import Batch
@@ -26,12 +36,17 @@ __all__ = [
     "InputError",
     "Job",
     "Message",
+    "ModelClient",
+    "ModelSettings",
     "OpenTask",
+    "ProviderError",
+    "Reply",
     "Result",
     "Sandbox",
     "Shell",
     "Snapshot",
     "Task",
+    "Tokens",
     "Tool",
     "ToolCall",
     "Ungradable",
@@ -49,7 +64,17 @@ __all__ = [
 # Imported on first use, so that the command starts at once.
 _HOMES = {
     "agents.actor_interface": ("Actor", "GaveUp"),
-    "agents.models.interface": ("ContextOverflow", "Message", "Tool", "ToolCall"),
+    "agents.models.interface": (
+        "ContextOverflow",
+        "Message",
+        "ModelClient",
+        "ProviderError",
+        "Reply",
+        "Tokens",
+        "Tool",
+        "ToolCall",
+    ),
+    "agents.models.settings": ("ModelSettings",),
     "agents.python_actor": ("Job",),
     "api": ("OpenTask", "grade", "load", "open_task", "regrade", "report", "run", "validate"),
     "batch.batch": ("Batch",),

@@ -1,5 +1,6 @@
 """Replies that go wrong, through the real SDK."""
 
+import itertools
 import json
 
 import pytest
@@ -9,9 +10,11 @@ from hypothesis import strategies as st
 from probe_resume.pipeline.agents import context, conversation, tool_loop
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.interface import Message, ToolCall
-from probe_resume.pipeline.agents.models.scripted import Call, CutOff, Refuse, Say, api_error, in_order
+from probe_resume.pipeline.agents.models.scripted import Call, CutOff, Raw, Refuse, Say, api_error, in_order
+from probe_resume.pipeline.agents.models.settings import Price
 from probe_resume.pipeline.agents.shortening import shorten, size
 from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
+from probe_resume.pipeline.core.errors import HarnessFault
 from support.arms import ACCEPT, STATEMENT, SUBMIT, Clock, bash, reject, text_of
 
 OVERFLOW = api_error(400, "context_length_exceeded")
@@ -63,7 +66,7 @@ def test_parallel_calls_run_in_order_up_to_the_claim(play, api):
 
 @pytest.mark.parametrize(
     ("reply", "stop", "replies"),
-    [(Refuse(), "refused", 1), (Say("Hmm."), "stalled", 8), (Call("bash", "{"), "stalled", 8)],
+    [(Refuse(), "refused", 2), (Say("Hmm."), "stalled", 8), (Call("bash", "{"), "stalled", 8)],
 )
 def test_an_actor_that_gets_nowhere_makes_no_claim(play, reply, stop, replies):
     played = play(lambda _: reply)
@@ -108,9 +111,11 @@ def test_overflow_from_long_commands_drops_old_turns_and_keeps_the_feedback(play
     assert "Mind the gap." in text_of(played.actor[-1])
 
 
-def test_overflow_that_nothing_cures_ends_the_work(play):
-    assert play(lambda _: OVERFLOW).episode.stop == "context_overflow"
-    assert play([bash("seq 3000"), SUBMIT], lambda _: OVERFLOW).episode.stop == "no_verdict"
+def test_overflow_that_nothing_cures_is_not_the_agents_doing(play):
+    with pytest.raises(HarnessFault, match="too long for the model"):
+        play(lambda _: OVERFLOW)
+    with pytest.raises(HarnessFault, match="too long for the model"):
+        play([bash("seq 3000"), SUBMIT], lambda _: OVERFLOW)
 
 
 def test_an_endless_loop_is_bounded(play, monkeypatch):
@@ -168,3 +173,49 @@ def test_shortening_ends_and_never_parts_a_call_from_its_answer(turns):
         history = shorten(history)
         assert_every_call_is_answered(history)
     assert size(history) <= 240
+
+
+def test_each_of_50_requests_on_messages_is_cached_from_the_one_before(play):
+    """The server keeps a cache by Anthropic's rules, and counts 1,000 tokens for each block but thinking."""
+    cache, turn = set(), itertools.count(1)
+
+    def actor(request):
+        body = request.body
+        blocks = [*body["system"], *(block for each in body["messages"] for block in each["content"])]
+        marks = [at + 1 for at, block in enumerate(blocks) if "cache_control" in block]
+        bare = [{name: block[name] for name in block if name != "cache_control"} for block in blocks]
+        settings = [body["tools"], body["thinking"], body["output_config"]]
+
+        def prefix(end):
+            return json.dumps([settings, bare[:end]])
+
+        def tokens(end):
+            return 1000 * sum(block["type"] != "thinking" for block in blocks[:end])
+
+        assert len(marks) <= 4 and marks[-1] == len(blocks)
+        reach = {end for mark in marks for end in range(max(1, mark - 20), mark + 1)}
+        read = tokens(max((end for end in reach if prefix(end) in cache), default=0))
+        cache.update(map(prefix, marks))
+        number = next(turn)
+        # The 25th reply has so many calls that the request before it is out of the last mark's reach.
+        calls = {25: [bash("date +%N")] * 15, 50: [SUBMIT]}.get(number, [bash("date +%N")])
+        content = [{"type": "thinking", "thinking": f"Step {number}.", "signature": f"s{number}"}]
+        for at, call in enumerate(calls):
+            content.append(
+                {"type": "tool_use", "id": f"t{number}_{at}", "name": call.name, "input": call.arguments}
+            )
+        usage = {"input_tokens": 0, "output_tokens": 200}
+        usage |= {"cache_read_input_tokens": read, "cache_creation_input_tokens": tokens(None) - read}
+        return Raw(200, {"content": content, "stop_reason": "tool_use", "usage": usage})
+
+    price = Price(input=3, output=15, cached=0.3, cache_write=3.75)
+    played = play(actor, api="messages", critic="none", model={"effort": "high", "price": price})
+    replies = [event.usage for event in played.events if event.kind == "reply"]
+    assert [now.cached_tokens for now in replies[1:]] == [before.input_tokens for before in replies[:-1]]
+    assert str(played.actor[-1].body).count("'signature'") == 49
+
+    # Request n has 2n blocks, and from the 26th on 28 more. The last has 128, each written once.
+    # The reads are requests 1 to 49: 2 x 1,225 + 24 x 28 = 3,122 blocks. The output is 50 x 200 tokens.
+    usage = played.meter.usage["actor"]
+    assert (usage.replies, usage.cache_write_tokens, usage.cached_tokens) == (50, 128_000, 3_122_000)
+    assert usage.cost_usd == pytest.approx(0.48 + 0.9366 + 0.15)  # with no cache, the input alone is $9.75

@@ -181,7 +181,8 @@ def test_a_critic_that_wrecks_both_forks_changes_nothing_for_the_actor(tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("steps", "stop"), [([[bash(MEND)], Refuse()], "refused"), ([bash(MEND), *[Say("Done.")] * 8], "stalled")]
+    ("steps", "stop"),
+    [([[bash(MEND)], Refuse(), Refuse()], "refused"), ([bash(MEND), *[Say("Done.")] * 8], "stalled")],
 )
 def test_a_right_fix_that_is_never_claimed_is_unresolved(tmp_path, tasks, cache, steps, stop):
     result, _ = run_here(tasks, tmp_path, cache, in_order(*steps), backend="local")

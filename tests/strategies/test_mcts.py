@@ -53,7 +53,7 @@ def test_with_no_claim_the_best_node_is_submitted_when_time_runs_out(play):
 
 
 def test_a_dead_branch_does_not_end_the_search(play):
-    played = play([Refuse(), SUBMIT], [ACCEPT], strategy="mcts")
+    played = play([Refuse(), Refuse(), SUBMIT], [ACCEPT], strategy="mcts")
     assert (played.episode.stop, played.verdicts) == ("exhausted", ["accept"])
 
 

@@ -86,6 +86,7 @@ def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
         *,
         meter: Meter | None = None,
         api: str = "chat",
+        model: dict[str, object] | None = None,
         start: Snapshot = initial,
         **options: object,
     ) -> Played:
@@ -93,11 +94,11 @@ def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
         meter = meter or Meter(600)
         transcript = Transcript(folder / "transcript.jsonl", meter)
         with ScriptedServer(lambda asked: (judging if "verdict" in asked.tools else acting)(asked)) as server:
-            price = Price(input=1, output=1)
-            model = ModelSettings(name="scripted", base_url=server.base_url, api=api, price=price)
-            settings = AgentSettings(actor_model=model, critic_model=model, **options)
+            given = {"name": "scripted", "api": api, "price": Price(input=1, output=1), **(model or {})}
+            called = ModelSettings(base_url=server.base_url, **given)
+            settings = AgentSettings(actor_model=called, critic_model=called, **options)
             check_settings(settings)
-            models = {"actor": connect(model), "critic": connect(model)}
+            models = {"actor": connect(called), "critic": connect(called)}
             episode = stack.enter_context(solve(STATEMENT, start, settings, models, meter, transcript))
         by_critic = [request for request in server.requests if "verdict" in request.tools]
         by_actor = [request for request in server.requests if "verdict" not in request.tools]
@@ -105,4 +106,5 @@ def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
 
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", "scripted")
+        patch.setenv("ANTHROPIC_API_KEY", "scripted")
         yield play

@@ -1,31 +1,42 @@
 """Answers an agent's requests, outside the sandbox, with the run's model, key, meter and journal."""
 
 import re
+from collections.abc import Iterator
+from itertools import dropwhile
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
 from probe_resume.pipeline.agents.command_line.link import Request, Response
-from probe_resume.pipeline.agents.command_line.recorder import Recorder
-from probe_resume.pipeline.agents.command_line.screening import CONVERSATION, Forbidden, screen
+from probe_resume.pipeline.agents.command_line.recorder import Recorder, is_from_model
+from probe_resume.pipeline.agents.command_line.screening import Forbidden, screen
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models import wire
-from probe_resume.pipeline.agents.models.interface import ContextOverflow, Rejected
+from probe_resume.pipeline.agents.models.http_client import APIS
+from probe_resume.pipeline.agents.models.interface import Answer, ContextOverflow, NeedsResponses, Rejected
 from probe_resume.pipeline.agents.models.settings import ApiName
+from probe_resume.pipeline.agents.shortening import Stubs, shorter_if_rejected
 from probe_resume.pipeline.agents.tool_loop import MAX_CALLS
 from probe_resume.pipeline.core.text import clip
 
-_ROUTES: dict[str, ApiName] = {"/v1/chat/completions": "chat", "/v1/responses": "responses"}
+_ROUTES: dict[str, ApiName] = {
+    "/v1/chat/completions": "chat",
+    "/v1/responses": "responses",
+    "/v1/messages": "messages",
+}
 _USAGE_CHUNK = re.compile(r'^data:.*"choices": ?\[\].*\n\r?\n', re.MULTILINE)
 
 
 class Gateway:
-    """For one round. Nothing of a request is passed on but its screened body: no path and no header."""
+    """For one round. Nothing of a request is passed on but its screened body and its API's version."""
 
     def __init__(self, context: TrialContext, recorder: Recorder) -> None:
         self.last_failure: Exception | None = None  # of the latest request for a reply
+        self.rejection: Rejected | None = None  # the provider's latest, whatever passed after it
         self._context = context
         self._recorder = recorder
         self._requests = 0
         self._notes: set[str] = set()
+        self._stubs = Stubs()
+        self._stale_thinking: set[str] = set()
 
     def answer(self, request: Request) -> Response:
         """What ends the trial or the batch is raised here, so the agent cannot mistake it for a claim."""
@@ -40,28 +51,35 @@ class Gateway:
             return self._error(404, "unknown_route", f"The gateway has no {request.method} {route}.")
         try:
             self.last_failure = None
-            return self._complete(_ROUTES[route], request.body)
+            return self._complete(_ROUTES[route], request)
         except Forbidden as failure:
             self.last_failure = failure
             return self._error(400, "refused_by_gateway", f"The gateway refused a request: {failure}.")
         except ContextOverflow as failure:
             self.last_failure = failure
-            return self._error(400, "context_length_exceeded", f"Over the maximum context length. {failure}")
-        except Rejected as failure:
+            # Agents go by these words, of which the first are Anthropic's and the others OpenAI's.
+            words = "prompt is too long: it is over the maximum context length."
+            return self._error(400, "context_length_exceeded", f"{words} {failure}")
+        except NeedsResponses as failure:
             self.last_failure = failure
+            return self._error(400, "needs_responses", str(failure))
+        except Rejected as failure:
+            self.last_failure = self.rejection = failure
             return self._error(400, "refused_by_provider", str(failure))
 
-    def _complete(self, api: ApiName, content: bytes) -> Response:
+    def _complete(self, api: ApiName, request: Request) -> Response:
         try:
-            given = wire.parse(content.decode())
-            screened = screen(api, given)
+            given = wire.parse(request.body.decode())
+            screened = screen(api, given, request.headers)
             wants_usage = (given.get("stream_options") or {}).get("include_usage")
         except wire.MALFORMED as error:
             raise Forbidden(f"its body is not the JSON that this API takes ({error!r})") from None
         if screened.dropped:
             self._note(f"The gateway left out of a request: {', '.join(sorted(screened.dropped))}.")
-        answer = self._context.models["actor"].forward(api, screened.body, self._context.meter, "actor")
-        self._recorder.saw(screened.body[CONVERSATION[api]], answer.reply)
+        answer = self._forward(api, screened.body)
+        items = screened.body[APIS[api].conversation]
+        system = screened.body.get("system") or screened.body.get("instructions")
+        self._recorder.saw([{"role": "system", "content": system}, *items] if system else items, answer.reply)
         if answer.reply.refused:
             raise GaveUp("refused")
         if not answer.streamed:
@@ -70,12 +88,56 @@ class Gateway:
         stream = answer.body if wants_usage or api != "chat" else _USAGE_CHUNK.sub("", answer.body)
         return Response(200, stream, "text/event-stream")
 
+    def _forward(self, api: ApiName, body: wire.Json) -> Answer:
+        """The agent knows of no limit but its model's, so the gateway shortens what is over another."""
+        items = body[APIS[api].conversation]
+        turns = list(dropwhile(lambda item: not is_from_model(item), items))
+        places = [place for item in turns if not is_from_model(item) for place in _texts_in(item)]
+        outputs = [holder[name] for holder, name in places]
+
+        def ask() -> Answer:
+            for (holder, name), text in zip(places, self._stubs.apply(outputs), strict=True):
+                holder[name] = text
+            for item in turns if self._stale_thinking else []:
+                if isinstance(item.get("content"), list):
+                    kept = [
+                        block for block in item["content"] if _signature(block) not in self._stale_thinking
+                    ]
+                    item["content"] = kept or [{"type": "text", "text": wire.NO_TEXT}]
+            return self._context.models["actor"].forward(api, body, self._context.meter, "actor")
+
+        def make_room() -> bool:
+            if not self._stubs.halve(outputs):
+                return False
+            # Claude refuses thinking that comes back after anything before it has changed.
+            blocks = (
+                block for item in turns if isinstance(item.get("content"), list) for block in item["content"]
+            )
+            self._stale_thinking.update(filter(None, map(_signature, blocks)))
+            self._note("The provider rejected a request, so old output is shortened from here on.")
+            return True
+
+        return shorter_if_rejected(ask, make_room, earlier_passed=bool(turns))
+
     def _error(self, status: int, code: str, message: str) -> Response:
         self._note(message)
         error = {"message": clip(message, 1000), "type": "invalid_request_error", "code": code}
-        return Response(status, wire.dump({"error": error}))
+        return Response(status, wire.dump({"type": "error", "error": error}))
 
     def _note(self, text: str) -> None:
         if (text := clip(text, 1000)) not in self._notes:
             self._notes.add(text)
             self._context.transcript.add("actor", "note", text)
+
+
+def _texts_in(holder: wire.Json) -> Iterator[tuple[wire.Json, str]]:
+    """Each object that holds text, with the name of its field."""
+    for name in ("content", "output", "text"):
+        if isinstance(value := holder.get(name), str):
+            yield holder, name
+        elif isinstance(value, list):
+            yield from (place for part in value if isinstance(part, dict) for place in _texts_in(part))
+
+
+def _signature(block: wire.Json) -> str:
+    return str(block.get("signature") or block.get("data") or "")

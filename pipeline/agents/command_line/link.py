@@ -17,6 +17,7 @@ class Request(Plain):
     method: str
     path: str
     body: bytes
+    headers: dict[str, str] = {}  # those that say which version of the API the body is in
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Response:
 class Exit(Plain):
     status: int
     output: str  # its end
+    was_waiting: bool = False  # for a response
 
 
 class _Event(Plain):

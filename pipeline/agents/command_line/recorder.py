@@ -23,12 +23,15 @@ class Recorder:
 
     def saw(self, items: list[Json], reply: Reply) -> None:
         """Record what is new in a request's conversation, and then the reply to it."""
-        new = list(takewhile(lambda item: not _is_from_model(item), reversed(items)))[::-1]
+        new = list(takewhile(lambda item: not is_from_model(item), reversed(items)))[::-1]
+        is_opening = self.last_words is None or len(new) == len(items)
+        new = [part for item in new for part in _apart(item)]
+        has_results = any("tool_call_id" in item or "call_id" in item for item in new)
         for item in new:
             text = _text(item.get("content") or item.get("output"))
             if call := self._unanswered.pop(str(item.get("tool_call_id") or item.get("call_id")), None):
                 self._ran(call, text)
-            elif self.last_words is None or len(new) == len(items):
+            elif is_opening or has_results:
                 if text and item.get("role") not in (None, "tool"):
                     self._transcript.add("actor", "prompt", clip(text, _LONGEST_PROMPT))
             elif text:  # an agent without tools tells its model in a user's message what happened
@@ -57,8 +60,19 @@ class Recorder:
         )
 
 
-def _is_from_model(item: Json) -> bool:
+def is_from_model(item: Json) -> bool:
     return item.get("role") == "assistant" or str(item.get("type")).endswith(("_call", "reasoning"))
+
+
+def _apart(item: Json) -> list[Json]:
+    """The Messages API puts tools' results inside a user's message."""
+    content = item.get("content")
+    results = [
+        {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": block.get("content")}
+        for block in (content if isinstance(content, list) else [])
+        if block.get("type") == "tool_result"
+    ]
+    return [*results, item]
 
 
 def _free_form_calls(reply: Reply) -> list[ToolCall]:

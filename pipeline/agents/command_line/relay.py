@@ -20,9 +20,11 @@ MAX_REQUEST_BYTES = 16 * 2**20  # a million tokens are a quarter of this
 GREETING = "host"
 IDLE_SECONDS = 1  # then the host gets a turn to look at its clock
 OUTPUT_KEPT = 8000
+VERSION_HEADERS = ("anthropic-version", "anthropic-beta")
 
 Mailbox = queue.SimpleQueue[bytes]
 _events: queue.SimpleQueue[tuple[dict[str, object], Mailbox]] = queue.SimpleQueue()
+_unanswered: set[Mailbox] = set()
 
 
 class _AgentHandler(BaseHTTPRequestHandler):
@@ -37,8 +39,11 @@ class _AgentHandler(BaseHTTPRequestHandler):
             return
         mailbox = Mailbox()
         request = {"method": self.command, "path": self.path, "body": base64.urlsafe_b64encode(body).decode()}
-        _events.put(({"request": request}, mailbox))
+        headers = {name: ",".join(self.headers.get_all(name, [])) for name in VERSION_HEADERS}
+        _unanswered.add(mailbox)
+        _events.put(({"request": {**request, "headers": headers}}, mailbox))
         head, _, content = mailbox.get().partition(b"\n")
+        _unanswered.remove(mailbox)
         status, kind = head.decode().split()
         self.send_response(int(status))
         self.send_header("Content-Type", kind)
@@ -64,6 +69,10 @@ class _AgentHandler(BaseHTTPRequestHandler):
 
 def _run_agent(script: str, port: int) -> None:
     variables = {"OPENAI_BASE_URL": f"http://127.0.0.1:{port}/v1", "OPENAI_API_KEY": "added-by-the-gateway"}
+    variables |= {
+        "ANTHROPIC_BASE_URL": f"http://127.0.0.1:{port}",
+        "ANTHROPIC_API_KEY": "added-by-the-gateway",
+    }
     # A file and not a pipe, which would break under the agent's background jobs when the relay ends.
     with open(f"{script}.log", "a+b") as log:
         status = subprocess.call(
@@ -71,7 +80,7 @@ def _run_agent(script: str, port: int) -> None:
         )
         log.seek(max(0, log.seek(0, os.SEEK_END) - OUTPUT_KEPT))
         output = log.read(OUTPUT_KEPT).decode(errors="replace")
-    _events.put(({"exit": {"status": status, "output": output}}, Mailbox()))
+    _events.put(({"exit": {"status": status, "output": output, "was_waiting": bool(_unanswered)}}, Mailbox()))
 
 
 class _HostHandler(StreamRequestHandler):

@@ -4,13 +4,15 @@ Providers search the web, fetch addresses, run code and read stored objects when
 to, and each has its own way to ask. So only what is listed here passes.
 """
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from probe_resume.pipeline.agents.command_line.relay import VERSION_HEADERS
+from probe_resume.pipeline.agents.models.http_client import APIS
 from probe_resume.pipeline.agents.models.settings import ApiName
 from probe_resume.pipeline.agents.models.wire import Json
-
-CONVERSATION: dict[ApiName, str] = {"chat": "messages", "responses": "input"}
 
 _SHARED_FIELDS = "tools tool_choice parallel_tool_calls stream temperature top_p prompt_cache_key"
 _FIELDS: dict[ApiName, set[str]] = {
@@ -20,11 +22,25 @@ _FIELDS: dict[ApiName, set[str]] = {
         *("frequency_penalty", "presence_penalty", "reasoning_effort", "verbosity"),
     },
     "responses": {*_SHARED_FIELDS.split(), "input", "instructions", "max_output_tokens", "reasoning", "text"},
+    "messages": {
+        *("messages", "system", "max_tokens", "tools", "tool_choice", "stream", "stop_sequences"),
+        *(
+            "temperature",
+            "top_p",
+            "top_k",
+            "thinking",
+            "output_config",
+            "context_management",
+            "cache_control",
+        ),
+    },
 }
-_SET_BY_US = {"model", "store", "include", "stream_options"}
+_NOT_WORTH_A_NOTE = {"model", "store", "include", "stream_options", "metadata", "client_metadata"}
 # Tools that the agent itself carries out.
 _TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch")
+_MESSAGES_TOOLS = re.compile(r"custom|(bash|text_editor|memory)_\d+")
 _TOOL_FIELDS = {
+    *("input_schema", "input_examples", "eager_input_streaming", "max_characters"),
     *("type", "name", "description", "parameters", "strict", "format", "output_schema"),
     *("function", "custom", "tools", "defer_loading", "execution", "cache_control"),
 }
@@ -37,6 +53,10 @@ _ITEMS = (
 _PARTS = (
     *("text", "input_text", "output_text", "reasoning_text", "refusal", "encrypted_content"),
     *("image_url", "input_image"),
+)
+_BLOCKS = (
+    *("text", "image", "document", "thinking", "redacted_thinking"),
+    *("tool_use", "tool_result", "tool_reference"),
 )
 _POINTERS = ("url", "urls", "uri", "file_id", "file_ids", "images")  # how the names of such fields end
 
@@ -51,49 +71,82 @@ class Screened:
     dropped: set[str]
 
 
-def screen(api: ApiName, given: Json) -> Screened:
+def screen(api: ApiName, given: Json, headers: Mapping[str, str]) -> Screened:
     """Raises Forbidden, or one of wire.MALFORMED for a body of the wrong shape."""
-    for name in ("previous_response_id", "conversation", "prompt"):
+    for name in ("previous_response_id", "conversation", "prompt", "container", "thread"):
         if given.get(name):
             raise Forbidden(f"`{name}` refers to state at the provider; send the whole conversation")
     body = {name: value for name, value in given.items() if name in _FIELDS[api]}
-    dropped = given.keys() - body.keys() - _SET_BY_US
+    dropped = given.keys() - body.keys() - _NOT_WORTH_A_NOTE
     if isinstance(body.get("input"), str):
         body["input"] = [{"role": "user", "content": body["input"]}]
-    items = body[CONVERSATION[api]]
+    items = body[APIS[api].conversation]
     if not (items and isinstance(items, list) and isinstance(body.get("instructions") or "", str)):
         raise ValueError("the conversation must be a list, and the instructions text")
     for item in items:
-        _check_item(item)
-        _drop_hosted_tools(item, dropped)
-    _drop_hosted_tools(body, dropped)
+        _check_item(api, item)
+        _drop_hosted_tools(api, item, dropped)
+    _drop_hosted_tools(api, body, dropped)
     choice = body.get("tool_choice")
+    kinds = ("auto", "any", "tool", "none") if api == "messages" else _TOOLS
     if not (
-        choice.get("type") in _TOOLS if isinstance(choice, dict) else choice in ("auto", "none", "required")
+        choice.get("type") in kinds if isinstance(choice, dict) else choice in ("auto", "none", "required")
     ):
         body.pop("tool_choice", None)
     if not any(holder.get("tools") for holder in (body, *items)):  # providers then refuse these
         body = {name: value for name, value in body.items() if "tool" not in name}
     if api == "responses":
         body |= {"store": False, "include": ["reasoning.encrypted_content"]}
+    if api == "messages":
+        _check_blocks(body.get("system"))
+        # The other edits have the provider call a model, which the reply's counts leave out.
+        edits = (body.pop("context_management", None) or {}).get("edits") or []
+        if kept := [edit for edit in edits if edit["type"].startswith("clear_")]:
+            body["context_management"] = {"edits": kept}
+        dropped.update(f"the edit {edit['type']}" for edit in edits if edit not in kept)
+        body["extra_headers"] = {
+            name: headers[name]
+            for name in VERSION_HEADERS
+            if re.fullmatch(r"[\w.-][\w., -]{0,2000}(?<! )", headers.get(name, ""), re.ASCII)
+        }
     return Screened(body, dropped)
 
 
-def _drop_hosted_tools(holder: Json, dropped: set[str]) -> None:
+def _drop_hosted_tools(api: ApiName, holder: Json, dropped: set[str]) -> None:
     if "tools" not in holder:
         return
     tools, holder["tools"] = holder["tools"] or [], []
     for tool in tools:
-        kind = tool.get("type")
-        if kind in _TOOLS or (kind, tool.get("execution")) == ("tool_search", "client"):
-            _drop_hosted_tools(tool, dropped)
+        if _is_run_by_agent(api, tool):
+            _drop_hosted_tools(api, tool, dropped)
             dropped.update(f"a tool's {name}" for name in tool.keys() - _TOOL_FIELDS)
             holder["tools"].append({name: value for name, value in tool.items() if name in _TOOL_FIELDS})
         else:
-            dropped.add(f"the tool {kind}")
+            dropped.add(f"the tool {tool.get('type')}")
 
 
-def _check_item(item: Json) -> None:
+def _is_run_by_agent(api: ApiName, tool: Json) -> bool:
+    kind = tool.get("type")
+    if api == "messages":
+        return "input_schema" in tool if kind is None else bool(_MESSAGES_TOOLS.fullmatch(kind))
+    return kind in _TOOLS or (kind, tool.get("execution")) == ("tool_search", "client")
+
+
+def _check_blocks(content: Any) -> None:
+    for block in [] if isinstance(content, str | None) else content:
+        if block["type"] not in _BLOCKS:
+            raise Forbidden(f"content of type {block['type']} cannot pass")
+        if (source := block.get("source")) and source["type"] not in ("base64", "text"):
+            raise Forbidden(f"a source of type {source['type']} would have the provider fetch something")
+        _check_blocks(block.get("content"))
+        _check_inline({name: value for name, value in block.items() if name not in ("input", "content")})
+
+
+def _check_item(api: ApiName, item: Json) -> None:
+    if api == "messages":
+        _check_blocks(item["content"])
+        _check_inline({name: value for name, value in item.items() if name != "content"})
+        return
     kind = item.get("type") or ("message" if "role" in item else "item_reference")
     if kind not in _ITEMS:
         raise Forbidden(f"an item of type {kind} cannot pass")

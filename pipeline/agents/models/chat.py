@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from probe_resume.pipeline.agents.models import wire
 from probe_resume.pipeline.agents.models.interface import Message, Reply, Tool
 from probe_resume.pipeline.agents.models.wire import Json
-from probe_resume.pipeline.core.records import Usage
 
 # Reasoning and signatures that providers add to a message or a call, and want to see again.
-ECHOED = ("reasoning_content", "reasoning", "reasoning_details", "extra_content")
+ECHOED = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content")
 
 
 def _request(messages: Sequence[Message], tools: Sequence[Tool]) -> Json:
@@ -34,10 +33,25 @@ def _message(message: Message) -> Json:
     return sent
 
 
+def with_cache_marks(body: Json) -> Json:
+    """For Claude behind OpenRouter or LiteLLM, which caches nothing that is not marked."""
+
+    def mark(message: Json) -> Json:
+        if message["role"] == "tool":  # the mark belongs on the result, not inside it
+            return message | wire.CACHE_MARK
+        return message | {"content": wire.marked(message.get("content"))}
+
+    first, *rest = body["messages"]
+    if first["role"] != "system":
+        return body | {"messages": wire.with_cache_marks(body["messages"], mark)}
+    return body | {"messages": [mark(first), *wire.with_cache_marks(rest, mark)]}
+
+
 def _read(body: Json) -> Reply:
     choice = body["choices"][0]
     finish = choice.get("finish_reason")
-    message = choice.get("message") or {} if finish == "content_filter" else choice["message"]
+    filtered = str(finish).startswith("content_filter")  # Gemini adds its reason, and gives no message
+    message = choice.get("message") or {} if filtered else choice["message"]
     found = message.get("tool_calls") or []
     calls = wire.tool_calls((call.get("id"), call["function"]) for call in found)
     text = wire.text_of(message.get("content"))
@@ -52,17 +66,32 @@ def _read(body: Json) -> Reply:
             native.append({"id": call.id, **echoed})
     return Reply(
         message=Message(
-            role="assistant", text=text or refusal, calls=calls, native=tuple(filter(None, native))
+            role="assistant",
+            text=text or refusal,
+            calls=calls,
+            reasoning=_reasoning(message),
+            native=tuple(filter(None, native)),
         ),
-        usage=Usage(),
-        refused=bool(refusal) or finish == "content_filter",
+        refused=bool(refusal) or filtered,
         cut_off=finish == "length",
     )
 
 
+def _reasoning(message: Json) -> str:
+    """Providers often give it twice: as text, and in signed blocks."""
+    for name in ("reasoning_content", "reasoning"):
+        if (text := message.get(name)) and isinstance(text, str):
+            return text
+    parts = message.get("thinking_blocks") or message.get("reasoning_details") or message.get("content")
+    fields = ("thinking", "summary") if parts is message.get("content") else ("thinking", "summary", "text")
+    found = (part.get(name) for part in (parts if isinstance(parts, list) else []) for name in fields)
+    return "\n\n".join(filter(None, map(wire.text_of, found)))
+
+
 def _assemble(events: list[Json]) -> Json:
     body: Json = {}
-    texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": []}
+    texts: dict[str, list[str]] = {"content": [], "refusal": [], "reasoning_content": [], "reasoning": []}
+    blocks: dict[str, list[Json]] = {"thinking_blocks": [], "reasoning_details": []}
     calls: dict[int, Json] = {}
     finish = None
     for event in events:
@@ -72,15 +101,31 @@ def _assemble(events: list[Json]) -> Json:
             delta = choice.get("delta") or {}
             for name, pieces in texts.items():
                 pieces.append(wire.text_of(delta.get(name)))
+            for name, joined in blocks.items():
+                for piece in delta.get(name) or []:
+                    _join(joined, piece)
             for piece in delta.get("tool_calls") or []:
-                fresh = {"id": piece.get("id"), "function": {"name": "", "arguments": ""}}
+                fresh = {**piece, "function": {"name": "", "arguments": ""}}
                 function = calls.setdefault(piece.get("index", len(calls)), fresh)["function"]
                 for name in function:
                     function[name] += (piece.get("function") or {}).get(name) or ""
     if finish:  # without one, the stream broke off
-        message = {name: "".join(pieces) for name, pieces in texts.items()}
+        message = {name: "".join(pieces) for name, pieces in texts.items()} | blocks
         body["choices"] = [{"message": {**message, "tool_calls": [*calls.values()]}, "finish_reason": finish}]
     return body
 
 
-CHAT = wire.Api("/chat/completions", _request, _read, _assemble)
+def _join(blocks: list[Json], piece: Json) -> None:
+    """Reasoning is streamed in pieces, and a signature or opaque data ends its block."""
+    last = blocks[-1] if blocks else {}
+    if last.get("type") != piece["type"] or last.get("signature") or last.get("data"):
+        blocks.append(dict(piece))
+        return
+    for name, value in piece.items():
+        if value:
+            last[name] = (last.get(name) or "") + value if name in ("thinking", "summary", "text") else value
+
+
+CHAT = wire.Api(
+    "/chat/completions", "messages", _request, _read, _assemble, lambda body: body.get("reasoning_effort")
+)

@@ -1,9 +1,9 @@
-"""A model as agents see it, whichever API is behind it."""
+"""A model as agents see it, and the client behind it, which only sends and parses."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
-from pydantic import JsonValue
+from pydantic import JsonValue, NonNegativeFloat, NonNegativeInt
 
 from probe_resume.pipeline.agents.meter import Meter, OutOfTime
 from probe_resume.pipeline.agents.models.settings import ApiName
@@ -18,6 +18,14 @@ class ContextOverflow(Exception):
 
 class Rejected(HarnessFault):
     """The provider will not take this request, for a reason that is not the batch's."""
+
+
+class TooLarge(Rejected):
+    """The request is over a limit of the account or of a proxy, which is no limit of the model's."""
+
+
+class NeedsResponses(Rejected):
+    """An agent's own request is on Chat Completions, and the endpoint takes it only on Responses."""
 
 
 class Tool(Plain):
@@ -41,11 +49,26 @@ class Message(Plain):
     native: tuple[dict[str, JsonValue], ...] = ()  # what the API wants back as it was, such as reasoning
 
 
+class Tokens(Plain):
+    """What the provider says that one reply took."""
+
+    input: NonNegativeInt  # the cache's reads and writes included
+    output: NonNegativeInt  # reasoning included
+    reasoning: NonNegativeInt = 0
+    cache_read: NonNegativeInt = 0
+    cache_write: NonNegativeInt = 0
+    cache_write_1h: NonNegativeInt = 0  # those of the writes that last an hour, and cost more
+    service_tier: str = ""
+    cost_usd: NonNegativeFloat | None = None  # None: go by the price
+
+
 class Reply(Plain):
     message: Message
-    usage: Usage
+    tokens: Tokens | None = None
     refused: bool = False
     cut_off: bool = False
+    effort: str | None = None  # the reasoning effort in force, where it is known
+    usage: Usage = Usage()  # of all the attempts that it took; a client leaves it out
 
 
 class Answer(Plain):
@@ -64,12 +87,36 @@ class TooLate(OutOfTime):
         self.answer = answer
 
 
+class ProviderError(Exception):
+    """What a client raises where it got no reply. Its caller decides whether to ask again."""
+
+    def __init__(
+        self, status: int | None, body: str, retry_after: float | None = None, tokens: Tokens | None = None
+    ) -> None:
+        """`status` is None where no response came. `tokens` are those that were billed all the same."""
+        super().__init__(status, body)
+        self.status = status
+        self.body = body
+        self.retry_after = retry_after
+        self.tokens = tokens
+
+
+class ModelClient(Protocol):
+    """Made from a ModelSettings, once for each agent of each trial."""
+
+    def send(self, messages: Sequence[Message], tools: Sequence[Tool], timeout: float) -> Reply:
+        """One attempt, which nobody waits for after `timeout` seconds. Raises ProviderError."""
+
+
 class Model(Protocol):
     def reply(self, messages: Sequence[Message], tools: Sequence[Tool], meter: Meter, agent: Agent) -> Reply:
         """Get the next reply within the meter's limits, and charge every billed reply to `agent`.
 
-        Raises OutOfTime, OutOfMoney, ContextOverflow, HarnessFault or BatchStopped.
+        Raises OutOfTime, OutOfMoney, ContextOverflow, Rejected, HarnessFault or BatchStopped.
         """
 
     def forward(self, api: ApiName, body: dict[str, Any], meter: Meter, agent: Agent) -> Answer:
-        """The same, for a request that an agent wrote itself. It must have been screened."""
+        """The same, for a request that an agent wrote itself. It must have been screened.
+
+        The body's `extra_headers`, as in the SDKs, are sent as headers.
+        """

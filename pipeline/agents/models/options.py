@@ -5,9 +5,17 @@ from typing import Annotated, Any
 
 from pydantic import JsonValue, PositiveFloat, WrapValidator
 
-from probe_resume.pipeline.agents.models.address import address_of, api_of
-from probe_resume.pipeline.agents.models.settings import ApiName, ModelSettings, Price
+from probe_resume.pipeline.agents.models.address import (
+    ANTHROPIC_URL,
+    OPENAI_URL,
+    address_of,
+    api_of,
+    is_built_in,
+    is_claude,
+)
+from probe_resume.pipeline.agents.models.settings import CLIENTS, Effort, ModelSettings, Price
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.options import Option, Options
 
 # A ModelSettings field takes the option of its name, and for the critic, the one with `critic_` before it.
@@ -19,9 +27,9 @@ _SHARED = ("name", "base_url", "reply_timeout", "patience")
 def _price(value: object, _: object) -> Price | None:
     parts = value.split(",") if isinstance(value, str) else value
     if isinstance(parts, list | tuple):
-        if len(parts) not in (2, 3):
-            raise ValueError("give dollars for a million tokens as INPUT,OUTPUT or INPUT,OUTPUT,CACHED")
-        parts = dict(zip(("input", "output", "cached"), parts, strict=False))
+        if len(parts) not in (2, 3, 4):
+            raise ValueError("give dollars for a million tokens as INPUT,OUTPUT[,CACHED[,CACHE_WRITE]]")
+        parts = dict(zip(Price.model_fields, parts, strict=False))
     return None if parts is None else Price.model_validate(parts)
 
 
@@ -33,25 +41,37 @@ class ModelOptions(Options):
 
     model: Annotated[str | None, Option("NAME", "The actor's model.")] = None
     base_url: Annotated[
-        str | None, Option("URL", "An OpenAI-compatible endpoint. Default: OpenAI.", "noted")
+        str | None, Option("URL", "The endpoint. Default: Anthropic for claude-*, else OpenAI.", "noted")
     ] = None
-    api: Annotated[ApiName | None, Option(None, "Default: responses at OpenAI, else chat.")] = None
+    api: Annotated[
+        str | None,
+        Option("NAME", "chat, responses, messages or module:attribute. Default: the maker's own, else chat."),
+    ] = None
+    effort: Annotated[Effort | None, Option(None, "How much the model reasons. Default: the provider's.")] = (
+        None
+    )
     key_variable: Annotated[
-        str | None, Option("NAME", "The variable that holds the key. Default: OPENAI_API_KEY.", "noted")
+        str | None,
+        Option("NAME", "It holds the key. Default: OPENAI_API_KEY or ANTHROPIC_API_KEY.", "noted"),
     ] = None
     price: Annotated[
-        GivenPrice, Option("IN,OUT[,CACHED]", "Dollars for a million tokens. Default: looked up.")
+        GivenPrice, Option("IN,OUT[,CACHED[,WRITE]]", "Dollars for a million tokens. Default: looked up.")
     ] = None
     request: Annotated[
         dict[str, JsonValue] | None, Option(None, "Added to each of the actor's requests.", flag=False)
     ] = None
     critic_model: Annotated[str | None, Option("NAME", "Default: the actor's.")] = None
     critic_base_url: Annotated[str | None, Option("URL", "Default: the actor's.", "noted")] = None
-    critic_api: Annotated[ApiName | None, Option(None, "As --api, for the critic.")] = None
+    critic_api: Annotated[str | None, Option("NAME", "As --api, for the critic.")] = None
+    critic_effort: Annotated[
+        Effort | None, Option(None, "Default: the actor's, if the model is the same.")
+    ] = None
     critic_key_variable: Annotated[
         str | None, Option("NAME", "As --key-variable, for the critic.", "noted")
     ] = None
-    critic_price: Annotated[GivenPrice, Option("IN,OUT[,CACHED]", "As --price, for the critic.")] = None
+    critic_price: Annotated[GivenPrice, Option("IN,OUT[,CACHED[,WRITE]]", "As --price, for the critic.")] = (
+        None
+    )
     critic_request: Annotated[
         dict[str, JsonValue] | None, Option(None, "As request, for the critic.", flag=False)
     ] = None
@@ -68,14 +88,18 @@ class ModelOptions(Options):
         if not self.model:
             raise InputError("--model is required.")
         actor = _checked(self._given(""))
-        same_endpoint = self.critic_base_url in (None, actor.base_url)
+        given = self._given("critic_")
+        other_maker = is_built_in(actor) and is_claude(given.get("name", actor.name)) != is_claude(actor.name)
+        if self.base_url in (None, OPENAI_URL, ANTHROPIC_URL) and (other_maker or "api" in given):
+            given["base_url"] = address_of(ModelSettings.model_validate({"name": actor.name} | given)).url
+        same_endpoint = given.get("base_url") in (None, actor.base_url or "")
         same_model = same_endpoint and self.critic_model in (None, actor.name)
         inherited = {
             name: value
             for name, value in actor
             if same_model or name in _SHARED or (same_endpoint and name in _OF_THE_ENDPOINT)
         }
-        return actor, _checked(inherited | self._given("critic_"))
+        return actor, _checked(inherited | given)
 
     def models_spelled_out(self) -> dict[str, Any]:
         """These options with their defaults filled in, so that two ways to say one thing are equal."""
@@ -93,11 +117,18 @@ class ModelOptions(Options):
 
 def _checked(fields: dict[str, Any]) -> ModelSettings:
     model = ModelSettings.model_validate(fields)
-    url = address_of(model).url
+    address = address_of(model)
     # Both go into the manifest, also where no preflight comes first, as on a cluster.
-    if not model.key_variable.isidentifier() or set(url) & set("@?#"):
+    if not address.key_variable.isidentifier() or set(address.url) & set("@?#"):
         raise InputError(
             "The endpoint's URL cannot hold a password, query or fragment, and the key variable must be "
             "the name of an environment variable, not the key."
         )
-    return model.model_copy(update={"base_url": url, "api": api_of(model)})
+    if not is_built_in(model):
+        look_up("model client", api_of(model), CLIENTS)
+    spelled_out = {
+        "base_url": address.url or None,
+        "api": api_of(model),
+        "key_variable": address.key_variable,
+    }
+    return model.model_copy(update=spelled_out)

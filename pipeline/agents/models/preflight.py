@@ -1,12 +1,18 @@
 """Finding out, before anything is built or spent, that a model cannot be used."""
 
-import ipaddress
 import socket
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from probe_resume.pipeline.agents.models.address import Address, address_of
-from probe_resume.pipeline.agents.models.prices import Tokens, cost_of
+from probe_resume.pipeline.agents.models.address import (
+    ANTHROPIC_KEY,
+    OPENAI_KEY,
+    Address,
+    address_of,
+    api_of,
+    is_built_in,
+)
+from probe_resume.pipeline.agents.models.prices import has_price
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.core.errors import InputError
 
@@ -23,11 +29,15 @@ def preflight(settings: ModelSettings, *, need_price: bool) -> None:
         raise InputError(
             f"The options of {settings.name} cannot set `{taken[0]}`: every request has its own."
         )
+    if settings.effort == "minimal" and api_of(settings) == "messages":
+        raise InputError("The Messages API has no effort `minimal`. Its lowest are `none` and `low`.")
+    if not is_built_in(settings):
+        return  # the endpoint, the key and the price are that client's business
     scheme, host, port = _parts(address.url)
-    _check_key(settings, address, self_hosted=scheme == "http" or _is_loopback(host))
-    if need_price and cost_of(Tokens(input=1, output=1), settings, address.url) is None:
+    _check_key(settings, address, self_hosted=scheme == "http" or address.is_private)
+    if need_price and host != "openrouter.ai" and not has_price(settings):  # it reports each reply's cost
         raise InputError(
-            f"The price of {settings.name} is unknown, so a cost cap cannot be enforced. "
+            f"The price of {settings.name} at {address.url} is unknown, so a cost cap cannot be enforced. "
             "Give its price, in dollars for a million tokens, or leave the cap out."
         )
     proxies = getproxies()
@@ -50,25 +60,18 @@ def _parts(url: str) -> tuple[str, str, int]:
         port = parts.port or {"http": 80, "https": 443}[parts.scheme]
     except ValueError:
         raise InputError(f"The model endpoint {url!r} is not a URL {example}.") from None
-    for route in ("/chat/completions", "/responses"):
+    for route in ("/chat/completions", "/responses", "/messages"):
         if url.endswith(route):
             raise InputError(f"Give the model endpoint without {route}: {url.removesuffix(route)}")
     return parts.scheme, parts.hostname, port
 
 
 def _check_key(settings: ModelSettings, address: Address, self_hosted: bool) -> None:
-    variable = settings.key_variable
+    variable = address.key_variable
     if not variable.isidentifier():  # most likely the key itself
         raise InputError("The key variable must be the name of an environment variable, not the key.")
-    named = variable != ModelSettings.model_fields["key_variable"].default
+    named = variable not in (OPENAI_KEY, ANTHROPIC_KEY)
     if not address.key and (named or not self_hosted):
         raise InputError(f"No API key for {settings.name} at {address.url}: set {variable}.")
     if not (address.key.isascii() and address.key.isprintable()):
         raise InputError(f"The API key in {variable} holds a character that no key has. Copy it again.")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

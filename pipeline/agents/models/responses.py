@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from probe_resume.pipeline.agents.models import wire
 from probe_resume.pipeline.agents.models.interface import Message, Reply, Tool
 from probe_resume.pipeline.agents.models.wire import Json
-from probe_resume.pipeline.core.records import Usage
 
 
 def _request(messages: Sequence[Message], tools: Sequence[Tool]) -> Json:
@@ -26,6 +25,8 @@ def _items(message: Message) -> Iterator[Json]:
     }
     items: list[Json] = []
     for item in message.native:
+        if "type" not in item:  # from Chat Completions, before the endpoint asked for this API
+            continue
         if item["type"] != "function_call":
             items.append(item)
         elif call := calls.pop(str(item["call_id"]), None):
@@ -55,9 +56,17 @@ def _read(body: Json) -> Reply:
     text = "\n\n".join(filter(None, map(wire.text_of, contents)))
     refusal = "".join(wire.text_of(content, "refusal") for content in contents if isinstance(content, list))
     filtered = (body.get("incomplete_details") or {}).get("reason") == "content_filter"
+    reasoning = "\n\n".join(
+        part["text"]
+        for item in body["output"]
+        if item["type"] == "reasoning"
+        for part in item.get("content") or item.get("summary") or []
+    )
     return Reply(
-        message=Message(role="assistant", text=text or refusal, calls=calls, native=tuple(output)),
-        usage=Usage(),
+        message=Message(
+            role="assistant", text=text or refusal, calls=calls, reasoning=reasoning, native=tuple(output)
+        ),
+        effort=_effort_of(body),
         refused=bool(refusal) or filtered,
         cut_off=body.get("status") == "incomplete" and not filtered,
     )
@@ -73,4 +82,9 @@ def _assemble(events: list[Json]) -> Json:
     raise ValueError("the stream broke off")
 
 
-RESPONSES = wire.Api("/responses", _request, _read, _assemble)
+def _effort_of(body: Json) -> str | None:
+    """A response names it as a request does, also where it is the model's default."""
+    return (body.get("reasoning") or {}).get("effort")
+
+
+RESPONSES = wire.Api("/responses", "input", _request, _read, _assemble, _effort_of)

@@ -7,12 +7,14 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler
 from typing import Any, Self
 
 from probe_resume.pipeline.agents.models import scripted_wire as wire
 from probe_resume.pipeline.agents.models.interface import Message
-from probe_resume.pipeline.agents.models.scripted_wire import Call, CutOff, Refuse, Say
-from probe_resume.pipeline.agents.models.serving import Handler, Server
+from probe_resume.pipeline.agents.models.scripted_wire import Call, CutOff, Refuse, Say, Think
+
+MAX_REQUEST_BYTES = 64 * 2**20
 
 __all__ = [
     "Call",
@@ -26,6 +28,7 @@ __all__ = [
     "Script",
     "ScriptedServer",
     "Step",
+    "Think",
     "Trickle",
     "api_error",
     "in_order",
@@ -36,7 +39,7 @@ __all__ = [
 class Request:
     path: str
     model: str
-    messages: list[Message]  # the same for both APIs
+    messages: list[Message]  # the same for every API
     tools: list[str]
     body: dict[str, Any]
     headers: dict[str, str]  # names in lower case
@@ -88,8 +91,89 @@ def in_order(*steps: Step) -> Script:
     return lambda _: left.pop(0)
 
 
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def __init__(self, connection: socket.socket, answer: "_Answer") -> None:
+        self._answer = answer
+        super().__init__(connection, ("", 0), None)  # type: ignore[arg-type]
+
+    def do_POST(self) -> None:
+        length = self.headers.get("Content-Length", "0")
+        if "Transfer-Encoding" in self.headers or not length.isdecimal():
+            self.send_error(411)
+        elif len(length) > 12 or int(length) > MAX_REQUEST_BYTES:
+            self.send_error(413)
+        else:
+            self._answer(self, self.rfile.read(int(length)))
+
+    do_GET = do_POST
+
+    def begin(self, status: int, length: int, headers: Mapping[str, str]) -> None:
+        self.send_response(status)
+        for name, value in {
+            "Content-Type": "application/json",
+            "Content-Length": str(length),
+            **headers,
+        }.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def respond(self, status: int, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        self.begin(status, len(body), headers or {})
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Standard error belongs to the progress bar."""
+
+
+_Answer = Callable[[_Handler, bytes], None]
+
+
+class _Server:
+    """A thread for each connection. Closing it ends them all."""
+
+    def __init__(self, listener: socket.socket, answer: _Answer, max_connections: int = 4096) -> None:
+        self._listener = listener
+        self._answer = answer
+        self._max_connections = max_connections
+        self._connections: dict[socket.socket, threading.Thread] = {}
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+
+    def close(self) -> None:
+        """Returns when no answer is being made any more."""
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # wakes accept(), which close() would not
+        self._acceptor.join()
+        self._listener.close()
+        for connection, thread in self._connections.copy().items():
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            thread.join()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                if len(self._connections) >= self._max_connections:
+                    connection.close()
+                    continue
+                thread = threading.Thread(target=self._serve, args=[connection], daemon=True)
+                self._connections[connection] = thread
+                thread.start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            with connection, suppress(OSError):
+                _Handler(connection, self._answer)
+        finally:
+            del self._connections[connection]
+
+
 class ScriptedServer:
-    """Speaks Chat Completions and Responses, streamed or not. The script is called from many threads."""
+    """Speaks all three APIs, streamed or not. The script is called from many threads."""
 
     def __init__(self, script: Script, *, keep_requests: bool = True) -> None:
         self.requests: list[Request] = []
@@ -100,15 +184,15 @@ class ScriptedServer:
     def __enter__(self) -> Self:
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        self._server = Server(listener, self._answer)
+        self._server = _Server(listener, self._answer)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
         self._server.close()
 
-    def _answer(self, http: Handler, content: bytes) -> None:
-        if http.command != "POST" or not http.path.endswith(("/chat/completions", "/responses")):
+    def _answer(self, http: _Handler, content: bytes) -> None:
+        if http.command != "POST" or not wire.api_at(http.path):
             http.respond(404, b'{"error": {"message": "no such route"}}')
             return
         body = json.loads(content)
@@ -123,7 +207,7 @@ class ScriptedServer:
         with suppress(ConnectionError):
             self._send(http, request, step, seconds_per_byte=0)
 
-    def _send(self, http: Handler, request: Request, step: Step, seconds_per_byte: float) -> None:
+    def _send(self, http: _Handler, request: Request, step: Step, seconds_per_byte: float) -> None:
         match step:
             case HangUp():
                 http.close_connection = True
@@ -145,5 +229,9 @@ class ScriptedServer:
             case _:
                 parts = step if isinstance(step, Sequence) else [step]
                 kind = "text/event-stream" if request.body.get("stream") else "application/json"
-                raw = Raw(200, wire.render(request.body, request.messages, parts), {"Content-Type": kind})
+                raw = Raw(
+                    200,
+                    wire.render(request.path, request.body, request.messages, parts),
+                    {"Content-Type": kind},
+                )
                 self._send(http, request, raw, seconds_per_byte)

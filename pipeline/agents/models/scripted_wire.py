@@ -1,17 +1,20 @@
-"""The server's side of both APIs: reading requests and writing scripted replies."""
+"""The server's side of the three APIs: reading requests and writing scripted replies."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from probe_resume.pipeline.agents.models.interface import Message, ToolCall
-
-Json = dict[str, Any]
+from probe_resume.pipeline.agents.models.wire import Json, holds, sendable
 
 
 @dataclass(frozen=True)
 class Say:
+    text: str
+
+
+@dataclass(frozen=True)
+class Think:
     text: str
 
 
@@ -33,25 +36,44 @@ class CutOff(Call):
     arguments: Mapping[str, object] | str = '{"command": "ech'
 
 
-Part = Say | Refuse | Call
+Part = Say | Think | Refuse | Call
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """A reply, in no API's form yet."""
+
+    model: str
+    message: Message
+    refusal: str
+    cut_off: bool
+    read: int  # tokens, as are the rest
+    seen: int  # of those, the ones that the request before held
+    written: int
+    reasoned: int
+
+    @property
+    def cached(self) -> int:
+        """As at OpenAI: from 1,024 tokens, and in steps of 128."""
+        return self.seen // 128 * 128 if self.seen >= 1024 else 0
+
+
+def api_at(path: str) -> str | None:
+    return next((route for route in _APIS if path.partition("?")[0].endswith(route)), None)
 
 
 def tools(body: Json) -> list[str]:
-    return [tool.get("function", tool).get("name", tool["type"]) for tool in body.get("tools") or []]
+    return [tool.get("function", tool).get("name") or tool["type"] for tool in body.get("tools") or []]
 
 
 def messages(body: Json) -> list[Message]:
-    found = [Message(role="system", text=body["instructions"])] if body.get("instructions") else []
+    system = _text(body.get("instructions") or body.get("system"))
+    found = [Message(role="system", text=system)] if system else []
     given = body.get("messages") or body["input"]
     items: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else given
     for item in items:
         if "role" in item:
-            role = "system" if item["role"] == "developer" else item["role"]
-            calls = tuple(
-                ToolCall(id=call["id"], **call["function"]) for call in item.get("tool_calls") or []
-            )
-            text = _text(item.get("content"))
-            found.append(Message(role=role, text=text, calls=calls, call_id=item.get("tool_call_id")))
+            found += _messages_in(item)
         elif item["type"] == "function_call":
             last = found.pop() if found[-1].role == "assistant" else Message(role="assistant")
             call = ToolCall(id=item["call_id"], name=item["name"], arguments=item["arguments"])
@@ -61,13 +83,31 @@ def messages(body: Json) -> list[Message]:
     return found
 
 
+def _messages_in(item: Json) -> list[Message]:
+    """In the Messages API, calls and their results are blocks of a message."""
+    content = item.get("content")
+    blocks = content if isinstance(content, list) else []
+    calls = [ToolCall(id=call["id"], **call["function"]) for call in item.get("tool_calls") or []]
+    results = []
+    for block in blocks:
+        if block["type"] == "tool_use":
+            calls.append(ToolCall(id=block["id"], name=block["name"], arguments=json.dumps(block["input"])))
+        elif block["type"] == "tool_result":
+            results.append(
+                Message(role="tool", text=_text(block.get("content")), call_id=block["tool_use_id"])
+            )
+    role = "system" if item["role"] == "developer" else item["role"]
+    rest = Message(role=role, text=_text(content), calls=tuple(calls), call_id=item.get("tool_call_id"))
+    return results if results and not rest.text else [*results, rest]
+
+
 def _text(content: str | list[Json] | None) -> str:
     if isinstance(content, list):
         return "".join(part.get("text") or part.get("refusal") or "" for part in content)
     return content or ""
 
 
-def render(body: Json, history: Sequence[Message], parts: Sequence[Part]) -> str:
+def render(path: str, body: Json, history: Sequence[Message], parts: Sequence[Part]) -> str:
     """The response's body. It depends on the request alone, so that runs can be repeated."""
     said = "".join(part.text for part in parts if isinstance(part, Say))
     refusal = "".join(part.text for part in parts if isinstance(part, Refuse))
@@ -80,16 +120,21 @@ def render(body: Json, history: Sequence[Message], parts: Sequence[Part]) -> str
         for index, part in enumerate(parts)
         if isinstance(part, Call)
     ]
-    reply = Message(role="assistant", text=said, calls=tuple(calls))
-    cut_off = any(isinstance(part, CutOff) for part in parts)
-    # As at OpenAI: what the previous request held is cached, from 1,024 tokens and in steps of 128.
+    thought = "".join(part.text for part in parts if isinstance(part, Think))
+    reply = Message(role="assistant", text=said, calls=tuple(calls), reasoning=thought)
     previous = max((at for at, message in enumerate(history) if message.role == "assistant"), default=0)
-    seen = _tokens(history[:previous])
-    counts = _tokens(history), seen // 128 * 128 if seen >= 1024 else 0, _tokens([reply])
-    if "messages" in body:
-        whole, events = _completion(body["model"], reply, refusal, cut_off, *counts), _completion_events
-    else:
-        whole, events = _response(body["model"], reply, refusal, cut_off, *counts), _response_events
+    turn = _Turn(
+        model=body["model"],
+        message=reply,
+        refusal=refusal,
+        cut_off=any(isinstance(part, CutOff) for part in parts),
+        read=_tokens(history),
+        seen=_tokens(history[:previous]),
+        written=_tokens([reply]) + len(thought) // 4,
+        reasoned=len(thought) // 4,
+    )
+    write, events = _APIS[str(api_at(path))]
+    whole = write(turn, body)
     return "".join(events(whole, body)) if body.get("stream") else json.dumps(whole)
 
 
@@ -97,27 +142,29 @@ def _tokens(history: Sequence[Message]) -> int:
     return sum(4 + (len(one.text) + sum(len(call.arguments) for call in one.calls)) // 4 for one in history)
 
 
-def _completion(
-    model: str, reply: Message, refusal: str, cut_off: bool, read: int, cached: int, written: int
-) -> Json:
-    message: Json = {"role": "assistant", "content": reply.text or None, "refusal": refusal or None}
+def _completion(turn: _Turn, body: Json) -> Json:
+    reply = turn.message
+    message: Json = {"role": "assistant", "content": reply.text or None, "refusal": turn.refusal or None}
+    if reply.reasoning:
+        message["reasoning_content"] = reply.reasoning
     if reply.calls:
         message["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in reply.calls
         ]
-    finish = "length" if cut_off else "tool_calls" if reply.calls else "stop"
+    finish = "length" if turn.cut_off else "tool_calls" if reply.calls else "stop"
     return {
         "id": "chatcmpl-scripted",
         "object": "chat.completion",
         "created": 0,
-        "model": model,
+        "model": turn.model,
         "choices": [{"index": 0, "message": message, "finish_reason": finish}],
         "usage": {
-            "prompt_tokens": read,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens": written,
-            "total_tokens": read + written,
+            "prompt_tokens": turn.read,
+            "prompt_tokens_details": {"cached_tokens": turn.cached},
+            "completion_tokens": turn.written,
+            "completion_tokens_details": {"reasoning_tokens": turn.reasoned},
+            "total_tokens": turn.read + turn.written,
         },
     }
 
@@ -141,11 +188,11 @@ def _completion_events(whole: Json, body: Json) -> Iterator[str]:
     yield "data: [DONE]\n\n"
 
 
-def _response(
-    model: str, reply: Message, refusal: str, cut_off: bool, read: int, cached: int, written: int
-) -> Json:
+def _response(turn: _Turn, body: Json) -> Json:
+    reply, refusal, read = turn.message, turn.refusal, turn.read
+    summary = [{"type": "summary_text", "text": reply.reasoning}] if reply.reasoning else []
     output: list[Json] = [
-        {"type": "reasoning", "id": f"rs_{read}", "summary": [], "encrypted_content": "opaque"}
+        {"type": "reasoning", "id": f"rs_{read}", "summary": summary, "encrypted_content": "opaque"}
     ]
     if reply.text or refusal:
         text = {"type": "output_text", "text": reply.text, "annotations": []}
@@ -157,22 +204,23 @@ def _response(
     for call in reply.calls:
         function = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
         output.append({"type": "function_call", "id": f"fc_{call.id}", **function})
-    status = "incomplete" if cut_off else "completed"
+    status = "incomplete" if turn.cut_off else "completed"
     return {
         "id": "resp_scripted",
         "object": "response",
         "created_at": 0,
-        "model": model,
+        "model": turn.model,
         "status": status,
         "error": None,
-        "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
+        "reasoning": body.get("reasoning"),
+        "incomplete_details": {"reason": "max_output_tokens"} if turn.cut_off else None,
         "output": [item if item["type"] == "reasoning" else {**item, "status": status} for item in output],
         "usage": {
             "input_tokens": read,
-            "input_tokens_details": {"cached_tokens": cached},
-            "output_tokens": written,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": read + written,
+            "input_tokens_details": {"cached_tokens": turn.cached, "cache_write_tokens": 0},
+            "output_tokens": turn.written,
+            "output_tokens_details": {"reasoning_tokens": turn.reasoned},
+            "total_tokens": turn.read + turn.written,
         },
     }
 
@@ -186,3 +234,64 @@ def _response_events(whole: Json, body: Json) -> Iterator[str]:
     events.append({"type": f"response.{whole['status']}", "response": whole})
     for number, event in enumerate(events):
         yield f"event: {event['type']}\ndata: {json.dumps({**event, 'sequence_number': number})}\n\n"
+
+
+def _message(turn: _Turn, body: Json) -> Json:
+    reply = turn.message
+    content: list[Json] = []
+    if reply.reasoning:
+        content.append({"type": "thinking", "thinking": reply.reasoning, "signature": f"signed-{turn.read}"})
+    if text := reply.text or turn.refusal:
+        content.append({"type": "text", "text": text})
+    for call in reply.calls:
+        given = call.arguments  # a stream carries it as written
+        if not body.get("stream"):
+            given = json.loads(sendable(call)["arguments"])
+        content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": given})
+    stops = {"refusal": turn.refusal, "max_tokens": turn.cut_off, "tool_use": reply.calls, "end_turn": True}
+    # As at Anthropic: nothing is cached unless it is marked, and nothing under 1,024 tokens.
+    marked = holds(body, "cache_control") and turn.read >= 1024
+    cached = turn.seen if marked and turn.seen >= 1024 else 0
+    return {
+        "id": f"msg_{turn.read}",
+        "type": "message",
+        "role": "assistant",
+        "model": turn.model,
+        "content": content,
+        "stop_reason": next(reason for reason, applies in stops.items() if applies),
+        "stop_sequence": None,
+        "usage": {
+            "input_tokens": 0 if marked else turn.read,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": turn.read - cached if marked else 0,
+            "output_tokens": turn.written,
+            "output_tokens_details": {"thinking_tokens": turn.reasoned},
+        },
+    }
+
+
+def _message_events(whole: Json, body: Json) -> Iterator[str]:
+    usage = whole["usage"]
+    begun: Json = {**whole, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
+    events: list[Json] = [{"type": "message_start", "message": begun}, {"type": "ping"}]
+    for index, block in enumerate(whole["content"]):
+        fields = [name for name in ("text", "thinking", "signature", "input") if name in block]
+        empty = block | {name: {} if name == "input" else "" for name in fields}
+        events.append({"type": "content_block_start", "index": index, "content_block": empty})
+        for name in fields:
+            kind, key = ("input_json", "partial_json") if name == "input" else (name, name)
+            delta = {"type": f"{kind}_delta", key: block[name]}
+            events.append({"type": "content_block_delta", "index": index, "delta": delta})
+        events.append({"type": "content_block_stop", "index": index})
+    ending = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
+    counts = {name: usage[name] for name in ("output_tokens", "output_tokens_details")}
+    events += [{"type": "message_delta", "delta": ending, "usage": counts}, {"type": "message_stop"}]
+    for event in events:
+        yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+
+
+_APIS = {
+    "/chat/completions": (_completion, _completion_events),
+    "/responses": (_response, _response_events),
+    "/messages": (_message, _message_events),
+}

@@ -1,12 +1,14 @@
 """Which model to call, where, and at what price."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field, JsonValue, PositiveFloat
 
 from probe_resume.pipeline.core.plain import Plain
 
-ApiName = Literal["chat", "responses"]
+ApiName = Literal["chat", "responses", "messages"]
+CLIENTS = dict.fromkeys(get_args(ApiName), "probe_resume.pipeline.agents.models.http_client:HttpClient")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -15,14 +17,16 @@ class Price(Plain):
 
     input: Dollars
     output: Dollars
-    cached: Dollars | None = None  # None: as input
+    cached: Dollars | None = None  # read from the cache; None: as input
+    cache_write: Dollars | None = None  # None: as input
 
 
 class ModelSettings(Plain):
     name: str
     base_url: str | None = None
-    api: ApiName | None = None  # None: chat with a base_url, else responses
-    key_variable: str = "OPENAI_API_KEY"  # the key itself is never in settings
+    api: str | None = None  # an ApiName, or a ModelClient as module:attribute; None: the endpoint's own
+    key_variable: str | None = None  # None: the API's usual one. The key itself is never in settings.
+    effort: Effort | None = None  # None: the provider's default
     price: Price | None = None  # None: ask genai-prices
     options: dict[str, JsonValue] = {}  # added to every request, such as a temperature
     reply_timeout: PositiveFloat = 900  # seconds; a reply that takes longer has stalled

@@ -1,27 +1,33 @@
-"""What the two APIs have in common. Nothing that a server sends is trusted to have its shape."""
+"""What the three APIs have in common. Nothing that a server sends is trusted to have its shape."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from pydantic_core import from_json
 
-from probe_resume.pipeline.agents.models.interface import Message, Reply, Tool, ToolCall
+from probe_resume.pipeline.agents.models.interface import Message, Reply, Tokens, Tool, ToolCall
 
 Json = dict[str, Any]
 # What reading a body of the wrong shape raises.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 NO_TEXT = "(no reply)"  # several providers refuse an empty assistant message
+CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 
 @dataclass(frozen=True)
 class Api:
     route: str
+    conversation: str  # the field of a request that holds it
     request: Callable[[Sequence[Message], Sequence[Tool]], Json]
-    read: Callable[[Json], Reply]  # with no usage yet
+    read: Callable[[Json], Reply]  # with no tokens yet
     assemble: Callable[[list[Json]], Json]  # a stream's events, as the body that they add up to
+    effort_of: Callable[[Json], object]  # that a request asks for
 
 
 def parse(text: str) -> Json:
@@ -74,3 +80,68 @@ def sendable(call: ToolCall) -> dict[str, str]:
         whole = False
     name = call.name if re.fullmatch(r"[\w-]{1,64}", call.name, re.ASCII) else "invalid"
     return {"name": name, "arguments": call.arguments if whole else "{}"}
+
+
+def tokens_in(body: Json, reported_cost: str | None = None) -> Tokens | None:
+    """The counts in a body of any API. None if they are missing, broken or mere placeholders."""
+    with suppress(*MALFORMED):
+        usage = body["usage"]
+        read, written = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
+        given, made = (usage.get(f"{side}_tokens_details") or {} for side in (read, written))
+        total = usage[f"{read}_tokens"]
+        cached = usage.get("cache_read_input_tokens") or usage.get("prompt_cache_hit_tokens") or 0
+        stored = usage.get("cache_creation_input_tokens") or 0
+        if body.get("type") == "message" or "content" in body:  # Messages counts the three kinds apart
+            total += cached + stored
+        cached = min(total, given.get("cached_tokens") or cached)
+        stored = min(total - cached, given.get("cache_write_tokens") or stored)
+        # Some providers count reasoning, which is billed as output, in the total alone.
+        unlisted = max(0, (usage.get("total_tokens") or 0) - total - usage[f"{written}_tokens"])
+        lifetimes = usage.get("cache_creation") or given.get("cache_creation_token_details") or {}
+        tokens = Tokens(
+            input=total,
+            output=usage[f"{written}_tokens"] + unlisted,
+            reasoning=made.get("reasoning_tokens") or made.get("thinking_tokens") or unlisted,
+            cache_read=cached,
+            cache_write=stored,
+            cache_write_1h=min(stored, lifetimes.get("ephemeral_1h_input_tokens") or 0),
+            service_tier=body.get("service_tier") or "",
+            cost_usd=_cost_in(usage, reported_cost),
+        )
+        return tokens if tokens.input else None
+    return None
+
+
+def _cost_in(usage: Json, header: str | None) -> float | None:
+    """OpenRouter's figure is in the body, and LiteLLM's in a header. Both give 0 where they have none."""
+    with suppress(*MALFORMED):
+        cost = float(usage.get("cost") or header or 0)
+        if usage.get("is_byok"):  # then `cost` is only OpenRouter's fee
+            cost += usage["cost_details"]["upstream_inference_cost"]
+        return cost if 0 < cost < math.inf else None
+    return None
+
+
+def holds(value: object, field: str) -> bool:
+    """Whether an object at any depth has this field."""
+    if isinstance(value, dict):
+        return field in value or any(holds(each, field) for each in value.values())
+    return isinstance(value, list) and any(holds(each, field) for each in value)
+
+
+def with_cache_marks(messages: list[Json], mark: Callable[[Json], Json]) -> list[Json]:
+    """Mark the last message, so that it is cached, and the last request's last, so that it is found.
+
+    Claude looks for a cached prefix only twenty blocks back from a mark, and one turn may add more.
+    """
+    before_replies = [at for at, (_, after) in enumerate(pairwise(messages)) if after["role"] == "assistant"]
+    ends = {*before_replies[-1:], len(messages) - 1}
+    return [mark(message) if at in ends else message for at, message in enumerate(messages)]
+
+
+def marked(content: str | list[Json] | None) -> str | list[Json] | None:
+    """The content as blocks, with a cache mark on the last."""
+    if not content:
+        return content
+    *others, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return content if "thinking" in last["type"] else [*others, last | CACHE_MARK]

@@ -49,7 +49,8 @@ open("answer.txt", "w").write(reply + " " + subprocess.getoutput("pgrep -cx slee
 
 def test_the_tasks_commands_see_the_tasks_python_and_variables(initial, python_agent, play):
     look = (
-        "python -c 'import sys; print(sys.prefix, sys.path)'; env | grep -v '^OPENAI_\\|^SHLVL\\|^_=' | sort"
+        "python -c 'import sys; print(sys.prefix, sys.path)'; "
+        "env | grep -v '^OPENAI_\\|^ANTHROPIC_\\|^SHLVL\\|^_=' | sort"
     )
     played = play(python_agent(f"subprocess.run(['bash', '-c', {look!r}], stdout=open('answer.txt', 'w'))"))
     assert played.answers() == [output_in(initial, look)]

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pytest
 
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.agents.models import backoff
+from probe_resume.pipeline.agents.models import client
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.interface import Message, Tool
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, in_order
 from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
 
-BASH = Tool(name="bash", description="Run it.", parameters={"type": "object"})
+BASH = Tool(name="bash", description="Run it.", parameters={"type": "object", "properties": {"command": {}}})
 
 
 @pytest.fixture(autouse=True)
@@ -18,12 +18,14 @@ def key(monkeypatch, tmp_path):
     """A key for each test, so that none inherits the back-off of an earlier server on the same port."""
     secret = f"sk-canary-{tmp_path.name}"
     monkeypatch.setenv("OPENAI_API_KEY", secret)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", secret)
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    monkeypatch.setattr(backoff, "FIRST_DELAY", 0.005)
+    monkeypatch.delenv("ANTHROPIC_BASE_URL", raising=False)
+    monkeypatch.setattr(client, "FIRST_DELAY", 0.005)
     return secret
 
 
-@pytest.fixture(params=["chat", "responses"])
+@pytest.fixture(params=["chat", "responses", "messages"])
 def api(request):
     return request.param
 

@@ -1,3 +1,4 @@
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,10 +7,30 @@ from email.utils import formatdate
 import pytest
 
 from probe_resume.pipeline.agents.meter import Meter, OutOfTime
-from probe_resume.pipeline.agents.models.faults import retry_after
-from probe_resume.pipeline.agents.models.interface import ContextOverflow
-from probe_resume.pipeline.agents.models.scripted import Delay, HangUp, Raw, Say, Trickle, api_error
+from probe_resume.pipeline.agents.models.http_client import retry_after
+from probe_resume.pipeline.agents.models.interface import ContextOverflow, Message, Rejected, TooLarge
+from probe_resume.pipeline.agents.models.scripted import (
+    CutOff,
+    Delay,
+    HangUp,
+    Raw,
+    Refuse,
+    Say,
+    Think,
+    Trickle,
+    api_error,
+)
 from probe_resume.pipeline.core.errors import BatchStopped, CapReached, HarnessFault
+
+
+def anthropic_error(status, kind, message, **more):
+    return Raw(status, {"type": "error", "error": {"type": kind, "message": message, **more}})
+
+
+def passed_on(status, inner):
+    """As OpenRouter passes on a provider's error."""
+    error = {"code": status, "message": "Provider returned error", "metadata": {"raw": json.dumps(inner)}}
+    return Raw(status, {"error": error})
 
 
 class Account:
@@ -32,6 +53,14 @@ class Account:
         api_error(408),
         api_error(500),
         api_error(529, "overloaded_error"),
+        Raw(
+            500,
+            {"error": {"code": 500, "message": "Context size has been exceeded.", "type": "server_error"}},
+        ),
+        Raw(200, {"error": {"code": 500, "message": "Context size has been exceeded."}}),
+        Raw(200, {"error": {"code": 429, "message": "Provider returned error"}}),
+        passed_on(400, {"error": {"code": 503, "message": "Busy."}}),
+        Raw(200, {"choices": [{"message": {"content": ""}, "finish_reason": "stop"}], "output": []}),
         Raw(502, "<html>Bad gateway</html>"),
         HangUp(),
         Raw(200, ""),
@@ -115,9 +144,22 @@ def test_one_workers_rate_limit_holds_back_the_others(serve):
         (api_error(402), "quota is spent"),
         (api_error(400, None, "Your credit balance is too low."), "quota is spent"),
         (Raw(200, {"error": {"code": "insufficient_quota"}}), "quota is spent"),
-        (api_error(401, "invalid_api_key"), "OPENAI_API_KEY was refused"),
-        (api_error(403), "OPENAI_API_KEY was refused"),
-        (Raw(400, [{"error": {"message": "API key not valid."}}]), "OPENAI_API_KEY was refused"),
+        (Raw(200, {"error": {"code": 402, "message": "Add more."}}), "quota is spent"),
+        (
+            anthropic_error(
+                400, "invalid_request_error", "You have reached your specified API usage limits."
+            ),
+            "quota is spent",
+        ),
+        (
+            anthropic_error(
+                429, "rate_limit_error", "No.", details={"error_code": "enforced_spend_limit_reached"}
+            ),
+            "quota is spent",
+        ),
+        (api_error(401, "invalid_api_key"), "_API_KEY was refused"),
+        (api_error(403), "_API_KEY was refused"),
+        (Raw(400, [{"error": {"message": "API key not valid."}}]), "_API_KEY was refused"),
         (api_error(404, "model_not_found"), "model's name"),
         (api_error(400, "unsupported_parameter"), "options"),
         (api_error(429, retry_after=86400), "wait of 86400 seconds"),
@@ -145,12 +187,147 @@ def test_a_spent_quota_ends_the_waits_of_others(serve):
         Raw(400, {"error": {"code": 400, "type": "exceed_context_size_error", "message": "Too long."}}),
         Raw(400, {"object": "error", "message": "This model's maximum context length is 4096 tokens."}),
         api_error(400, None, "prompt is too long: 250000 tokens"),
-        Raw(413, "Request Entity Too Large"),
+        anthropic_error(
+            400, "invalid_request_error", "input length and `max_tokens` exceed context limit: 9 + 9"
+        ),
+        Raw(422, {"error": "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096."}),
+        passed_on(400, {"type": "error", "error": {"message": "prompt is too long: 250000 tokens"}}),
+        Raw(
+            200, {"error": {"code": 400, "message": "Oops", "metadata": {"raw": "Over the context window."}}}
+        ),
     ],
 )
 def test_overflow_is_left_to_the_agent(serve, api, fault):
     with pytest.raises(ContextOverflow):
         serve(fault, api=api).ask()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Raw(413, "<html>413 Request Entity Too Large</html>"),
+        api_error(
+            429, "rate_limit_exceeded", "Request too large for m on tokens per min (TPM): Limit 30000."
+        ),
+    ],
+)
+def test_a_limit_that_is_not_the_models_is_told_apart(serve, fault):
+    with pytest.raises(TooLarge):
+        serve(fault).ask()
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Refuse(),
+        api_error(400, "content_filter"),
+        api_error(400, "cyber_policy"),
+        api_error(400, "invalid_prompt", "Invalid prompt: flagged as potentially violating."),
+        api_error(403, None, "This model requires moderation. Your input was flagged."),
+        anthropic_error(400, "invalid_request_error", "Output blocked by content filtering policy"),
+        Raw(
+            200,
+            {
+                "choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}],
+                "status": "incomplete",
+                "incomplete_details": {"reason": "content_filter"},
+                "output": [],
+                "stop_reason": "refusal",
+                "content": [],
+            },
+        ),
+    ],
+)
+def test_a_refusal_counts_only_when_it_repeats(serve, api, refusal):
+    client = serve(refusal, Say("Fine."), refusal, refusal, api=api)
+    first, second = client.ask(), client.ask()
+    assert (first.refused, first.message.text, second.refused) == (False, "Fine.", True)
+    assert first.usage + second.usage == client.meter.usage["actor"]
+
+
+@pytest.mark.parametrize("nothing", [[], Say(" \n"), Think("Hm.")])
+def test_an_empty_reply_is_paid_for_but_is_no_reply(serve, api, nothing):
+    assert serve(nothing, Say("Fine."), api=api).ask().usage.replies == 2
+    with pytest.raises(Rejected, match="empty"):
+        serve(lambda _: nothing, api=api).ask()
+
+
+def test_a_servers_error_about_the_context_that_lasts_may_be_ours(serve):
+    with pytest.raises(Rejected):
+        serve(lambda _: api_error(500, None, "Context size has been exceeded."), patience=0.05).ask()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>\n{"name": "bash", "arguments": {"command": "ls"}}\n</tool_call>',
+        "<function=bash>\n<parameter=command>\nls\n</parameter>\n</function>",
+        '[TOOL_CALLS]bash[ARGS]{"command": "ls"}',
+        '[bash(command="ls")]',
+        "<tool_call>bash<arg_key>command</arg_key><arg_value>ls</arg_value>",
+        '<invoke name="bash"><parameter name="command">ls</parameter></invoke>',
+        '```json\n{\n  "arguments": {\n    "command": "ls"\n  },\n  "name": "bash"\n}\n```',
+    ],
+)
+def test_a_call_that_comes_as_text_is_the_servers_fault_unless_it_has_parsed_one(serve, text):
+    with pytest.raises(HarnessFault, match="no tool parser"):
+        serve(lambda _: Say(text)).ask()
+    client = serve(CutOff("bash"), Say(text))
+    client.ask()
+    assert client.ask().message.text == text
+
+
+def test_prose_about_a_tool_is_the_models_own(serve):
+    text = "I would use bash, with this command: ls.\n```bash\nls\n```"
+    assert serve(Say(text)).ask().message.text == text
+
+
+def test_a_firewalls_403_for_one_request_does_not_stop_the_batch(serve):
+    client = serve(
+        lambda request: Raw(403, "Blocked.") if "passwd" in request.messages[-1].text else Say("OK")
+    )
+    client.ask()
+    with pytest.raises(Rejected, match="Blocked"):
+        client.ask(Message(role="user", text="cat /etc/passwd"))
+
+
+def converse(serve, count, turns=12, output="word " * 600):
+    """A conversation that grows by 750 tokens a turn, with a server that says that it read count(tokens)."""
+
+    def script(request):
+        tokens = count(sum(len(message.text) for message in request.messages) // 4 + 50)
+        usage = {"prompt_tokens": tokens, "completion_tokens": 5}
+        return Raw(200, {"choices": [{"message": {"content": "Go on."}}], "usage": usage})
+
+    client, history = serve(script), []
+    for _ in range(turns):
+        history += [client.ask(*history).message, Message(role="user", text=output)]
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda tokens: min(tokens, 4096),
+        lambda tokens: tokens if tokens < 4096 else 2050,  # half of the context is kept
+        lambda tokens: tokens if tokens < 4096 else 4096 - tokens % 700,  # whole old messages are dropped
+        lambda _: 2048,  # the first prompt is already too long
+    ],
+)
+def test_a_server_that_cuts_the_prompt_in_silence_stops_the_batch(serve, count):
+    with pytest.raises(BatchStopped, match="cuts prompts"):
+        converse(serve, count)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda tokens: tokens * 4 if tokens < 4000 else tokens,  # old reasoning is dropped
+        lambda tokens: tokens * 85 // 100 if tokens // 750 % 2 else tokens,  # a router with two tokenizers
+        lambda _: 1000,  # a placeholder
+    ],
+)
+def test_a_count_that_falls_for_another_reason_does_not(serve, count):
+    converse(serve, count)
 
 
 def test_an_error_that_quotes_the_conversation_is_not_read_as_its_words(serve):

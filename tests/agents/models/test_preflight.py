@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from probe_resume.pipeline.agents.models.address import api_of
+from probe_resume.pipeline.agents.models.address import address_of, api_of
 from probe_resume.pipeline.agents.models.preflight import preflight
 from probe_resume.pipeline.agents.models.scripted import Say
 from probe_resume.pipeline.agents.models.settings import ModelSettings
@@ -66,7 +66,7 @@ def test_a_url_with_the_route_in_it(dead_url):
 
 
 def test_a_cap_needs_a_price(dead_url):
-    assert "price of home-made is unknown" in refusal(base_url=dead_url, need_price=True)
+    assert "so a cost cap cannot" in refusal(base_url=dead_url, need_price=True)
 
 
 def test_options_cannot_change_the_model(dead_url):
@@ -78,3 +78,17 @@ def test_the_sdks_own_variable_counts_as_a_base_url(dead_url, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", dead_url)
     assert api_of(ModelSettings(name="m")) == "chat"
     assert dead_url in refusal()
+
+
+def test_a_name_alone_finds_anthropic(monkeypatch):
+    def route(name, **given):
+        settings = ModelSettings(name=name, **given)
+        return address_of(settings).url, api_of(settings), address_of(settings).key_variable
+
+    anthropic = ("https://api.anthropic.com/v1", "messages", "ANTHROPIC_API_KEY")
+    assert route("claude-x") == route("x", api="messages") == anthropic
+    assert route("x", base_url="https://api.anthropic.com/") == anthropic
+    assert route("claude-x", base_url="http://proxy/v1") == ("http://proxy/v1", "chat", "OPENAI_API_KEY")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://proxy")
+    assert route("claude-x") == ("http://proxy", *anthropic[1:])
+    assert route("gpt-x") == ("https://api.openai.com/v1", "responses", "OPENAI_API_KEY")

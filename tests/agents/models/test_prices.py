@@ -1,16 +1,28 @@
+import socket
+
 import pytest
 
 from probe_resume.pipeline.agents.meter import Meter, OutOfMoney
+from probe_resume.pipeline.agents.models.interface import Tokens
+from probe_resume.pipeline.agents.models.prices import usage_of
 from probe_resume.pipeline.agents.models.scripted import Raw, Say
-from probe_resume.pipeline.agents.models.settings import Price
+from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
 from probe_resume.pipeline.core.errors import BatchStopped
 
 CHAT = {"prompt_tokens": 10_000, "prompt_tokens_details": {"cached_tokens": 8000}, "completion_tokens": 500}
 RESPONSES = {"input_tokens": 10_000, "input_tokens_details": {"cached_tokens": 8000}, "output_tokens": 500}
 
 
-def billed(usage):
-    return Raw(200, {"choices": [{"message": {"content": "a"}}], "output": [], "usage": usage})
+MESSAGES = {"input_tokens": 2000, "cache_read_input_tokens": 8000, "output_tokens": 500}
+
+
+def billed(usage, api="chat", headers=None):
+    said = {
+        "chat": {"choices": [{"message": {"content": "a"}}]},
+        "responses": {"output": [{"type": "message", "content": "a"}]},
+        "messages": {"content": [{"type": "text", "text": "a"}], "stop_reason": "end_turn"},
+    }
+    return Raw(200, said[api] | {"usage": usage}, headers or {})
 
 
 @pytest.mark.parametrize(
@@ -19,13 +31,76 @@ def billed(usage):
         ({"price": Price(input=2, cached=0.5, output=10)}, 2000 * 2 + 8000 * 0.5 + 500 * 10),
         ({"price": Price(input=2, cached=0, output=10)}, 2000 * 2 + 500 * 10),
         ({"price": Price(input=2, output=10)}, 10_000 * 2 + 500 * 10),
-        ({"price": None, "name": "gpt-4o-2024-08-06"}, 2000 * 2.5 + 8000 * 1.25 + 500 * 10),
     ],
 )
 def test_cached_tokens_have_their_own_price(serve, api, settings, micro_dollars):
-    usage = serve(billed(CHAT if api == "chat" else RESPONSES), api=api, **settings).ask().usage
+    counts = {"chat": CHAT, "responses": RESPONSES, "messages": MESSAGES}[api]
+    usage = serve(billed(counts, api), api=api, **settings).ask().usage
     assert (usage.input_tokens, usage.cached_tokens, usage.output_tokens) == (10_000, 8000, 500)
     assert usage.cost_usd == pytest.approx(micro_dollars / 1e6)
+
+
+def listed(name, url=None, **tokens):
+    return usage_of(
+        Tokens(input=10_000, output=500, **tokens), ModelSettings(name=name, base_url=url)
+    ).cost_usd
+
+
+def test_list_prices_tell_reads_and_both_kinds_of_write_apart():
+    assert listed("gpt-4o-2024-08-06", cache_read=8000) == pytest.approx((5000 + 10_000 + 5000) / 1e6)
+    cost = listed("claude-haiku-4-5", cache_read=6000, cache_write=3000, cache_write_1h=1000)
+    assert cost == pytest.approx((1000 * 1 + 6000 * 0.1 + 2000 * 1.25 + 1000 * 2 + 500 * 5) / 1e6)
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        *(
+            "localhost",
+            "LOCALHOST.",
+            "127.0.0.1",
+            "127.1",
+            "0.0.0.0",
+            "[::1]",
+            "[fd00::1]",
+            "[::ffff:10.0.0.1]",
+        ),
+        *(
+            "10.1.2.3",
+            "172.16.0.9",
+            "192.168.1.5",
+            "100.64.0.7",
+            "gpu-7",
+            "box.local",
+            "host.docker.internal",
+        ),
+    ],
+)
+def test_a_private_address_has_no_list_price(host, monkeypatch):
+    monkeypatch.setattr(socket, "getaddrinfo", None)  # the URL alone decides
+    assert listed("gpt-4o", f"http://{host}:8000/v1") is None
+    assert listed("gpt-4o", "https://proxy.example.com/v1") > 0
+
+
+@pytest.mark.parametrize(
+    ("more", "header", "dollars"),
+    [
+        ({"cost": 0.5}, None, 0.5),
+        ({"cost": 0.01, "is_byok": True, "cost_details": {"upstream_inference_cost": 0.2}}, None, 0.21),
+        ({}, "0.25", 0.25),
+        *(({}, nothing, 0.025) for nothing in ("0", "None", "nan", "-1")),
+        ({"cost": {"total": 1}}, None, 0.025),
+    ],
+)
+def test_the_providers_own_figure_wins(serve, more, header, dollars):
+    reply = billed(CHAT | more, headers=header and {"x-litellm-response-cost": header})
+    assert serve(reply).ask().usage.cost_usd == pytest.approx(dollars)
+
+
+def test_litellm_counts_the_cache_within_the_prompt(serve):
+    counts = CHAT | {"cache_read_input_tokens": 8000, "cache_creation_input_tokens": 1500}
+    usage = serve(billed(counts)).ask().usage
+    assert (usage.input_tokens, usage.cached_tokens, usage.cache_write_tokens) == (10_000, 8000, 1500)
 
 
 def test_reasoning_that_shows_only_in_the_total_is_output(serve):

@@ -16,10 +16,9 @@ from probe_resume.pipeline.agents.models.scripted import (
     Call,
     CutOff,
     Raw,
-    Refuse,
     Say,
     ScriptedServer,
-    api_error,
+    Think,
 )
 
 
@@ -46,6 +45,13 @@ def test_text_and_parallel_calls_go_both_ways(serve, api, stream):
     assert sent.messages[1:] == [message.model_copy(update={"native": ()}) for message in answers(reply)]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_reasoning_can_be_read_and_is_counted(serve, api, stream):
+    reply = serve([Think("Hm, " * 10), Say("Yes.")], api=api, options={"stream": stream}).ask()
+    assert (reply.message.reasoning, reply.message.text) == ("Hm, " * 10, "Yes.")
+    assert (reply.usage.reasoning_tokens, reply.usage.output_tokens) == (10, 15)
+
+
 def test_nothing_is_sent_that_was_not_asked_for(serve):
     chat, responses = serve(Say("a")), serve(Say("a"), api="responses", options={"temperature": 0})
     chat.ask(), responses.ask()
@@ -70,7 +76,8 @@ def test_responses_gets_its_reasoning_and_phase_back_in_the_sdks_shape(serve):
 
 
 def test_reasoning_that_nothing_follows_is_not_sent_back(serve):
-    client = serve([], Say("b"), api="responses")
+    thought = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "opaque"}
+    client = serve(Raw(200, {"status": "incomplete", "output": [thought]}), Say("b"), api="responses")
     client.ask(client.ask().message)
     assert [item.get("role") for item in client.requests[1].body["input"]] == ["user", "assistant"]
 
@@ -90,7 +97,7 @@ def test_chat_gets_its_reasoning_and_signatures_back(serve):
 def test_a_broken_call_is_reported_as_written_and_sent_back_whole(serve, api, broken):
     client = serve(broken, Say("b"), api=api)
     reply = client.ask()
-    assert reply.message.calls[0].arguments == broken.arguments
+    assert reply.message.calls[0].arguments == (broken.arguments or "{}" * (api == "messages"))
     assert reply.cut_off == isinstance(broken, CutOff)
     client.ask(*answers(reply))
     [sent] = client.requests[1].messages[1].calls
@@ -106,26 +113,6 @@ def test_a_local_servers_loose_calls_get_ids_and_text_arguments(serve):
 
 def test_half_an_emoji_can_be_stored(serve, api):
     assert "a?b" in serve(Say("a\ud83db"), api=api).ask().model_dump_json()
-
-
-@pytest.mark.parametrize(
-    "refusal",
-    [
-        Refuse(),
-        api_error(400, "content_filter"),
-        api_error(400, "cyber_policy"),
-        api_error(400, "invalid_prompt", "Your prompt was flagged under our usage policy."),
-        api_error(403, None, "This model requires moderation. Your input was flagged."),
-    ],
-)
-def test_refusals_are_replies(serve, api, refusal):
-    assert serve(refusal, api=api).ask().refused
-
-
-def test_filtered_output_is_a_refusal(serve):
-    filtered = {"status": "incomplete", "incomplete_details": {"reason": "content_filter"}, "output": []}
-    assert serve(Raw(200, filtered), api="responses").ask().refused
-    assert serve(completion(None, "content_filter")).ask().refused
 
 
 def test_each_endpoint_gets_its_own_key(serve, key, monkeypatch):
@@ -160,7 +147,8 @@ def test_the_sdk_itself_reads_the_scripted_server():
 
 def test_the_sdk_is_imported_only_on_connecting():
     modules = [f"probe_resume.pipeline.agents.models.{name}" for name in ("client", "preflight", "journal")]
-    code = f"import sys, {', '.join(modules)}; assert not {{'openai', 'genai_prices'}} & set(sys.modules)"
+    slow = {"openai", "anthropic", "genai_prices"}
+    code = f"import sys, {', '.join(modules)}; assert not {slow} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -172,5 +160,9 @@ def test_a_reply_loses_a_real_key_but_not_a_word_that_stands_in_for_one(serve, m
 
 @pytest.mark.parametrize(("written", "cut_off"), [(7, False), (8, True)])
 def test_a_reply_that_fills_its_limit_is_cut_off_whatever_its_status(serve, written, cut_off):
-    body = {"status": "completed", "output": [], "usage": {"input_tokens": 5, "output_tokens": written}}
+    body = {
+        "status": "completed",
+        "output": [{"type": "message", "content": "a"}],
+        "usage": {"input_tokens": 5, "output_tokens": written},
+    }
     assert serve(Raw(200, body), api="responses", options={"max_output_tokens": 8}).ask().cut_off == cut_off

@@ -1,0 +1,71 @@
+import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsNonStreaming
+from openai.types.responses.response_create_params import ResponseCreateParamsNonStreaming
+from pydantic import TypeAdapter
+
+from probe_resume.pipeline.agents.models.interface import Message, Rejected
+from probe_resume.pipeline.agents.models.scripted import Call, Raw, Say, Think, api_error
+
+ADAPTIVE = {"type": "adaptive", "display": "summarized"}
+
+
+@pytest.mark.parametrize(
+    ("api", "effort", "fields"),
+    [
+        ("chat", "high", {"reasoning_effort": "high"}),
+        ("responses", "high", {"reasoning": {"effort": "high", "summary": "auto"}}),
+        ("responses", "none", {"reasoning": {"effort": "none"}}),
+        ("messages", "high", {"output_config": {"effort": "high"}, "thinking": ADAPTIVE}),
+        ("messages", "none", {"thinking": {"type": "disabled"}}),
+        *((api, None, {}) for api in ("chat", "responses", "messages")),
+    ],
+)
+def test_each_api_is_asked_in_its_own_words(serve, api, effort, fields):
+    client = serve(Say("a"), api=api, effort=effort)
+    assert client.ask().usage.effort == effort
+    body = client.requests[0].body
+    names = ("reasoning_effort", "reasoning", "output_config", "thinking")
+    assert {name: body[name] for name in names if name in body} == fields
+    sdk_types = {"chat": CompletionCreateParamsNonStreaming, "responses": ResponseCreateParamsNonStreaming}
+    if api in sdk_types and effort == "high":
+        assert TypeAdapter(sdk_types[api]).validate_python(body).keys() == body.keys()
+
+
+def test_an_effort_that_was_not_chosen_by_its_option_is_recorded_too(serve):
+    default = {"output": [{"type": "message", "content": "a"}], "reasoning": {"effort": "none"}}
+    assert serve(Raw(200, default), api="responses").ask().usage.effort == "none"
+    assert serve(Say("a"), options={"reasoning_effort": "low"}).ask().usage.effort == "low"
+
+
+def test_a_model_that_needs_responses_gets_it_from_then_on(serve):
+    words = "Function tools with reasoning_effort are not supported for m. Please use /v1/responses instead."
+    first = [Think("Hm."), Call("bash", {"command": "ls"})]
+    client = serve(
+        first, api_error(400, None, words), Say("b"), Say("c"), options={"max_completion_tokens": 99}
+    )
+    said = client.ask().message
+    history = [said, Message(role="tool", text="ok", call_id=said.calls[0].id)]
+    assert [client.ask(*history).message.text for _ in range(2)] == ["b", "c"]
+    assert [request.path for request in client.requests[1:]] == [
+        "/v1/chat/completions",
+        *["/v1/responses"] * 2,
+    ]
+    assert client.requests[2].messages == client.requests[1].messages
+    assert client.requests[2].body["max_output_tokens"] == 99
+
+
+def test_an_account_that_may_not_read_reasoning_still_gets_its_effort(serve):
+    refusal = api_error(400, "unsupported_value", "You must be verified to generate reasoning summaries.")
+    client = serve(refusal, Say("a"), api="responses", effort="low")
+    client.ask()
+    assert client.requests[1].body["reasoning"] == {"effort": "low"}
+
+
+def test_a_claude_that_takes_no_effort_gets_a_thinking_budget(serve):
+    refusal = api_error(400, None, "adaptive thinking is not supported on this model")
+    client = serve(refusal, Say("a"), refusal, api="messages", effort="medium")
+    client.ask()
+    body = client.requests[1].body
+    assert body["thinking"] == {"type": "enabled", "budget_tokens": 8192} and "output_config" not in body
+    with pytest.raises(Rejected):  # there is nothing more to change
+        client.ask()
