@@ -1,19 +1,24 @@
-"""Turn a patch into whole files. Nothing runs, nothing is reversed, and context must match."""
+"""Turn a patch into whole files, with the host's `git apply` on copies of the files that it names.
 
-import io
+Nothing of the patch runs, nothing is reversed, and context must match.
+"""
+
+import os
+import re
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import zip_longest
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from probe_resume.graders.candidate import parents
-from probe_resume.graders.patches.binary import patched_binary
-from probe_resume.graders.patches.parse import LINE_ENDS, BadPatch, Edit, Hunk, PatchReader
-from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.graders.patches.diff import MAX_TOTAL_BYTES, run_git, scratch_repository
+from probe_resume.graders.patches.parse import BadPatch, FileDiff, Patch
+from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Snapshot, TooLarge
 
 MAX_PATCH_BYTES = 64 * 2**20
-_LINK, _SUBMODULE = 0o120000, 0o160000
+_MAX_DEPTH = 100
+_OUR_FAULT = re.compile("No space left|quota exceeded|Input/output error|Too many open files")
 
 
 @dataclass(frozen=True)
@@ -22,32 +27,37 @@ class Applied:
     repairs: tuple[str, ...]
 
 
-def apply_patch(patch: bytes, onto: Snapshot) -> Applied:
+def apply_patch(text: bytes, onto: Snapshot) -> Applied:
     """Raises BadPatch."""
-    if len(patch) > MAX_PATCH_BYTES:
+    if len(text) > MAX_PATCH_BYTES:
         raise BadPatch(f"The patch is over {MAX_PATCH_BYTES // 2**20} MB.")
-    reader = PatchReader(patch)
-    edits = reader.edits()
-    for edit in edits:
-        edit.old, edit.new = (_locate(name, onto.workdir) for name in (edit.old, edit.new))
-    named = {path for edit in edits for path in (edit.old, edit.new) if path}
-    folders = {parent for path in named for parent in parents(path) if len(parent) > len(onto.workdir)}
-    try:
-        before = dict(onto.read(named | folders))
-    except TooLarge as problem:
-        raise BadPatch(str(problem)) from problem
-    files: dict[str, Entry | None] = {}
-    for edit in edits:
-        try:
-            _apply_edit(edit, before, files, reader)
-        except BadPatch as problem:
-            name = (edit.old or edit.new or "/dev/null").removeprefix(f"{onto.workdir}/")
-            raise BadPatch(f"{name}: {problem}.") from problem
-    after = before | files
-    for path in filter(files.get, files):
-        if any((above := after.get(parent)) and above.kind != "folder" for parent in parents(path)):
-            raise BadPatch(f"{path} lies beyond a symbolic link or a file.")
-    return Applied(files, tuple(dict.fromkeys(reader.repairs)))
+    patch, root = Patch(text), onto.workdir.rstrip("/") + "/"
+    is_intact = not patch.repairs
+    diffs = [diff for diff in patch.files if _is_usable(diff, patch.repairs)]
+    for diff in diffs:
+        diff.add_prefixes(lambda top: any(onto.read([root + top.decode()])))
+    if not diffs:
+        raise BadPatch("The patch holds no change to a file.")
+    with scratch_repository() as repo:
+        (repo / ".git/info/attributes").write_text("* -text -ident -working-tree-encoding\n")
+        names = list(zip(_names(repo, diffs, "--reverse")[::-1], _names(repo, diffs), strict=True))
+        before = _copy(onto, root, {name for pair in names for name in pair}, repo)
+        for diff, (old, _) in zip(diffs, names, strict=True):
+            if diff.has(b"deleted file") and not diff.hunks:  # of a binary file, whose content is not given
+                _empty(diff, old, before, repo)
+        # With no context, git would put a hunk at the end of its file.
+        has_context = all(hunk.side(b"-") or not hunk.old_start for diff in diffs for hunk in diff.hunks)
+        if not (is_intact and has_context and _applies(repo, diffs)):
+            _apply_fitted(patch, diffs, names, repo)
+        after = dict(_files_in(repo))
+    changed = {name: _as_entry(entry, before.get(name)) for name, entry in after.items()}
+    written = {new for _, new in names}
+    files: dict[str, Entry | None] = {
+        name: changed.get(name) for name in before | changed if name in written or name not in changed
+    }
+    if all(entry == before.get(name) for name, entry in files.items()):
+        raise BadPatch("The patch changes nothing: the repository has all of it already. Is it reversed?")
+    return Applied({root + name: files[name] for name in sorted(files)}, tuple(dict.fromkeys(patch.repairs)))
 
 
 def key_files(patch: bytes, name: str, initial: Snapshot) -> Files:
@@ -58,107 +68,127 @@ def key_files(patch: bytes, name: str, initial: Snapshot) -> Files:
         raise Ungradable("invalid_task", f"The {name} does not apply: {problem}") from problem
 
 
-def _locate(name: str | None, workdir: str) -> str | None:
-    if name is None:
-        return None
-    parts = [part for part in name.split("/") if part not in ("", ".")]
-    if name.startswith("/") or not parts or any(part.lower() in ("..", ".git") for part in parts):
-        raise BadPatch(f"The path {name!r} is outside the repository's files.")
-    sizes = [len(part.encode(errors="replace")) for part in parts]
-    if "\0" in name or max(sizes) > 255 or sum(sizes) + len(sizes) > 2048:
-        raise BadPatch(f"No file can be named {name[:80]!r}.")
-    return "/".join([workdir.rstrip("/"), *parts])
+def _is_usable(diff: FileDiff, repairs: list[str]) -> bool:
+    name = os.fsdecode((diff.header or diff.names)[0].split()[-1]).removeprefix("b/")
+    lines = [line for hunk in diff.hunks for line in hunk.lines]
+    if diff.has(rb".* 160000$") or (lines and all(x[1:].startswith(b"Subproject commit ") for x in lines)):
+        repairs.append(f"left out the submodule {name}")
+        return False
+    if diff.has(b"Binary files ") and not diff.has(b"deleted file"):
+        repairs.append(f"left out {name}, whose content is not in the patch")
+        return False
+    return bool(diff.hunks) or diff.changes_file
 
 
-def _apply_edit(
-    edit: Edit, before: Mapping[str, Entry], files: dict[str, Entry | None], reader: PatchReader
-) -> None:
-    def current(path: str | None) -> Entry | None:
-        entry = files.get(path, before.get(path)) if path else None
-        return entry if entry and entry.kind != "folder" else None
-
-    lines = [line for hunk in edit.hunks for line in hunk.old]
-    if edit.mode == _SUBMODULE or (len(lines) == 1 and lines[0].startswith(b"Subproject commit ")):
-        reader.repairs.append(f"left out the submodule {edit.new or edit.old}")
-        return
-    if edit.contentless and edit.new:
-        reader.repairs.append(f"left out {edit.new}, whose content is not in the patch")
-        return
-    moved = bool(edit.old and edit.new and edit.old != edit.new)
-    # Renames and copies start from the original, whatever else the patch does to it.
-    source = (before.get(edit.old or "") if moved else None) or current(edit.old)
-    if edit.old and not source and (lines or not edit.hunks):
-        raise BadPatch("there is no such file")
-    if edit.new != edit.old and not moved and current(edit.new):
-        raise BadPatch("the patch creates it, but it exists")
-    source = source or Entry()
-    if edit.binary:
-        data = patched_binary(source.data, edit.binary)
-    else:
-        data = _patched_text(source.data, edit.hunks, reader)
-    if edit.new is None and data and edit.hunks:
-        raise BadPatch("the patch deletes it, but it holds other lines too")
-    if edit.old and edit.old != edit.new and not edit.copy and not (moved and files.get(edit.old)):
-        files[edit.old] = None
-    if edit.new:
-        link = edit.mode == _LINK if edit.mode else source.kind == "link"
-        if link and (not 0 < len(data) < 4096 or b"\0" in data):
-            raise BadPatch("the link has no valid target")
-        mode = source.mode if not edit.mode else 0o755 if edit.mode & 0o100 else 0o644
-        # Bytecode is trusted by size and whole-second mtime, so the new file must be plainly newer.
-        mtime_ns = max(time.time_ns(), (source.mtime_ns or 0) + 10**9)
-        files[edit.new] = Entry(data, mode, "link" if link else "file", mtime_ns)
+def _git_apply(repo: Path, diffs: Sequence[FileDiff], *options: str) -> bytes:
+    (repo / ".git/patch").write_bytes(b"".join(diff.text() for diff in diffs))
+    done = run_git(repo, "apply", "--whitespace=nowarn", *options, ".git/patch")
+    if not done.returncode:
+        return done.stdout
+    said = re.sub(r"(?m)^(?:error|fatal): ", "", done.stderr.decode(errors="replace")).strip()
+    last = said.rpartition("\n")[2][-300:]
+    raise HarnessFault(f"git apply failed: {last}") if _OUR_FAULT.search(last) else BadPatch(f"{last}.")
 
 
-def _patched_text(data: bytes, hunks: list[Hunk], reader: PatchReader) -> bytes:
-    lines = io.BytesIO(data).readlines()
-    result: list[bytes] = []
-    done = drift = 0
-    for number, hunk in enumerate(hunks, 1):
-        at = _find(hunk, lines, done, hunk.start + drift)
-        if at is None:
-            raise BadPatch(f"hunk {number} does not match the file")
-        found = lines[at : at + len(hunk.old)]
-        ends = [line.endswith(b"\r\n") for line in found]
-        written = len(found) - hunk.lost
-        converted = ends[:written] != [line.endswith(b"\r\n") for line in hunk.old[:written]]
-        if converted:
-            reader.repairs.append(LINE_ENDS)
-        crlf = 2 * sum(ends) >= sum(line.endswith(b"\n") for line in found) and any(ends)
-        result += lines[done:at]
-        for line in hunk.new:
-            if result and not result[-1].endswith(b"\n"):
-                raise BadPatch(f"hunk {number} goes on after a last line with no newline")
-            if isinstance(line, int):
-                result.append(found[line])
-            elif (converted or (crlf and reader.converted)) and line.endswith(b"\n"):
-                result.append(_bare(line) + (b"\r\n" if crlf else b"\n"))
-            else:
-                result.append(line)
-        done, drift = at + len(found), at - hunk.start
-    return b"".join(result + lines[done:])
+def _applies(repo: Path, diffs: Sequence[FileDiff]) -> bool:
+    """Git checks every file before it writes one, so a refusal leaves them as they were."""
+    try:
+        _git_apply(repo, diffs)
+    except BadPatch as problem:
+        if "unable to" in str(problem):  # to write, when it was past those checks
+            raise
+        return False
+    return True
 
 
-def _find(hunk: Hunk, lines: list[bytes], first: int, expected: int) -> int | None:
-    """The matching place nearest to where the hunk says it is. Only line ends may differ."""
-    last = len(lines) - len(hunk.old)
-    if not hunk.old:
-        return expected if first <= expected <= last else None
-    wanted = [_bare(line) for line in hunk.old]
-    written = len(wanted) - hunk.lost
+def _apply_fitted(patch: Patch, diffs: list[FileDiff], names: list[tuple[str, str]], repo: Path) -> None:
+    waiting: dict[str, FileDiff] = {}
+    files = dict(_files_in(repo))
 
-    def matches(at: int) -> bool:
-        return all(
-            _bare(lines[at + i]) == line
-            if i < written and i not in hunk.emptied
-            else not lines[at + i].strip()
-            for i, line in enumerate(wanted)
-        )
+    def apply_waiting() -> None:
+        if waiting:
+            _git_apply(repo, list(waiting.values()), "--unidiff-zero", "--allow-overlap")
+        waiting.clear()
 
-    middle = max(first, min(expected, last + 1))
-    outwards = zip_longest(range(middle, last + 1), range(min(middle - 1, last), first - 1, -1))
-    return next((at for pair in outwards for at in pair if at is not None and matches(at)), None)
+    for diff, (old, new) in zip(diffs, names, strict=True):
+        if new in waiting:  # a later commit's change to the same file
+            apply_waiting()
+            files = dict(_files_in(repo))
+        source = files.get(old)
+        creates = diff.has(b"new file") or not any(hunk.side(b"-") or hunk.old_start for hunk in diff.hunks)
+        deletes = diff.has(b"deleted file") or any(x.startswith(b"+++ /dev/null") for x in diff.names)
+        added = b"".join(line for hunk in diff.hunks for line in hunk.side(b"+"))
+        is_created = source and creates and diff.hunks and source.data == added
+        if is_created or (deletes and not source):
+            patch.repairs.append(f"left out {new}, which is as the patch would leave it")
+            continue
+        if source and not creates:
+            patch.fit(diff, source.data, old)
+        if diff.hunks or diff.changes_file:
+            waiting[new] = diff
+    apply_waiting()
 
 
-def _bare(line: bytes) -> bytes:
-    return line.removesuffix(b"\n").removesuffix(b"\r")
+def _names(repo: Path, diffs: Sequence[FileDiff], *options: str) -> list[str]:
+    """The file that each diff writes or deletes, as git reads it."""
+    rows = _git_apply(repo, diffs, "--numstat", "-z", *options).split(b"\0")[:-1]
+    if len(rows) != len(diffs):
+        raise BadPatch("A diff's header cannot be read.")
+    names = [row.split(b"\t", 2)[2] for row in rows]
+    for name in names:
+        parts = name.lower().split(b"/")
+        if not {b"", b".", b"..", b".git"}.isdisjoint(parts):
+            raise BadPatch(f"The path {os.fsdecode(name)!r} is outside the repository's files.")
+        if max(map(len, parts)) > 255 or len(name) > 2048 or len(parts) > _MAX_DEPTH:
+            raise BadPatch(f"No file can be named {os.fsdecode(name[:80])!r}.")
+    return list(map(os.fsdecode, names))
+
+
+def _copy(onto: Snapshot, root: str, names: set[str], repo: Path) -> dict[str, Entry]:
+    """Put these files in `repo`, and any link or file that stands where a folder of theirs should."""
+    wanted = names | {folder for name in names for folder in parents(name)}
+    try:
+        found = {
+            path.removeprefix(root): entry for path, entry in onto.read(root + x for x in sorted(wanted))
+        }
+    except TooLarge as problem:
+        raise BadPatch(str(problem)) from problem
+    files = {name: entry for name, entry in found.items() if entry.kind != "folder"}
+    for name, entry in files.items():
+        (repo / name).parent.mkdir(parents=True, exist_ok=True)
+        if entry.kind == "link":
+            (repo / name).symlink_to(os.fsdecode(entry.data))
+        else:
+            (repo / name).write_bytes(entry.data)
+            (repo / name).chmod(0o700 if entry.mode & 0o100 else 0o600)
+    return files
+
+
+def _empty(diff: FileDiff, name: str, before: Mapping[str, Entry], repo: Path) -> None:
+    diff.header = [line for line in diff.header if line.startswith((b"diff --git ", b"deleted file"))]
+    if name in before and before[name].kind == "file":
+        (repo / name).write_bytes(b"")
+
+
+def _files_in(repo: Path) -> Iterator[tuple[str, Entry]]:
+    """No link is followed."""
+    folders, total = [str(repo)], 0
+    while folders:
+        for item in list(os.scandir(folders.pop())):
+            name = item.path.removeprefix(f"{repo}/")
+            if item.is_symlink():
+                yield name, Entry(os.fsencode(os.readlink(item)), kind="link")
+            elif item.is_file():
+                if (total := total + item.stat().st_size) > MAX_TOTAL_BYTES:
+                    raise BadPatch(f"The patched files are over {MAX_TOTAL_BYTES >> 20} MB.")
+                yield name, Entry(Path(item).read_bytes(), 0o755 if item.stat().st_mode & 0o100 else 0o644)
+            elif name != ".git":
+                folders.append(item.path)
+
+
+def _as_entry(made: Entry, source: Entry | None) -> Entry:
+    """Git knows only whether a file is executable, so the rest of its mode is kept."""
+    if source and source.kind == made.kind and (made.kind == "link" or not (source.mode ^ made.mode) & 0o100):
+        made = replace(made, mode=source.mode)
+    # Bytecode is trusted by size and whole-second mtime, so the new file must be plainly newer.
+    return replace(made, mtime_ns=max(time.time_ns(), ((source and source.mtime_ns) or 0) + 10**9))

@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +17,7 @@ from probe_resume.pipeline.sandbox.interface import Entry, Snapshot, TooLarge
 MAX_FILE_BYTES = 32 * 2**20
 MAX_TOTAL_BYTES = 512 * 2**20
 _MAX_DEPTH = 100
+_MAX_GIT_KB = 4 * 2**20
 _COMMIT = b"commit refs/heads/%s\ncommitter - <-> 0 +0000\ndata 0\n"
 _NEVER = re.compile(r"(?i)(?:^|/)(?:\.git|__pycache__|\.pytest_cache)(?:/|$)|\.py[co]$")
 
@@ -31,10 +32,7 @@ def diff_states(initial: Snapshot, state: Snapshot) -> bytes:
     names = {name for name in inside if not _NEVER.search(name) and name.count("/") < _MAX_DEPTH}
     if not names:
         return b""
-    with scratch_folder() as folder:
-        repo = Path(folder)
-        _git(repo, "init", "--quiet", "--template=")
-        (repo / ".git/info").mkdir()
+    with scratch_repository() as repo:
         names -= _ignored(repo, root, names, initial, state)
         with tempfile.TemporaryFile() as stream, (repo / ".git/info/attributes").open("wb") as attributes:
             stream.write(_COMMIT % b"new")
@@ -98,10 +96,35 @@ def _quoted(name: str) -> bytes:
     return b'"%s"' % re.sub(rb"[^\w./-]", lambda byte: b"\\%03o" % byte[0][0], os.fsencode(name))
 
 
-def _git(repo: Path, *arguments: str, stdin: IO[bytes] | None = None) -> bytes:
-    # No HOME and no system file: the user's git settings must not shape the patch.
+@contextmanager
+def scratch_repository() -> Iterator[Path]:
+    with scratch_folder() as folder:
+        _git(Path(folder), "init", "--quiet", "--template=")
+        Path(folder, ".git/info").mkdir()
+        yield Path(folder)
+
+
+def run_git(
+    repo: Path, *arguments: str, stdin: IO[bytes] | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    # No HOME and no system file: the user's git settings must not shape a patch.
     env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
-    done = subprocess.run(["git", *arguments], cwd=repo, env=env, stdin=stdin, capture_output=True)
+    # A few bytes of binary delta can ask for any amount of memory.
+    bounded = ["sh", "-c", f'ulimit -v {_MAX_GIT_KB} 2>/dev/null; exec git "$@"', "git", *arguments]
+    done = subprocess.run(bounded, cwd=repo, env=env, stdin=stdin, capture_output=True)
+    if done.returncode not in (0, 1, 128):  # git did not start, or was killed
+        raise _fault(arguments[0], done)
+    return done
+
+
+def _git(repo: Path, *arguments: str, stdin: IO[bytes] | None = None) -> bytes:
+    done = run_git(repo, *arguments, stdin=stdin)
     if done.returncode and (arguments[0], done.returncode) != ("check-ignore", 1):  # 1: none is ignored
-        raise HarnessFault(f"git {arguments[0]} failed: {done.stderr.decode(errors='replace').strip()}")
+        raise _fault(arguments[0], done)
     return done.stdout
+
+
+def _fault(command: str, done: subprocess.CompletedProcess[bytes]) -> HarnessFault:
+    return HarnessFault(
+        f"git {command} ended with {done.returncode}: {done.stderr.decode(errors='replace').strip()}"
+    )

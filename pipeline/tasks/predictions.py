@@ -55,7 +55,9 @@ def load_predictions(path: Path, tasks: Sequence[LoadedTask], only: Sequence[str
             )
         prediction = Prediction(instance_id=name, model=model, patch=row.model_patch)
         first_place, first = found.setdefault((name, model), (place, prediction))
-        if first is not prediction:
+        if not first.patch.strip():  # an agent that failed and was run again
+            found[name, model] = place, prediction
+        elif first is not prediction and prediction.patch.strip():
             raise InputError(
                 f"{place}: duplicate prediction of {model!r} for {name!r}, also at {first_place}. "
                 "Keep one, or give them different model names."

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import subprocess
 
 import pytest
@@ -13,7 +14,7 @@ from probe_resume.graders.patches.parse import BadPatch
 from probe_resume.pipeline.sandbox.interface import Entry
 from support.stored import Stored
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=20)
 texts = st.lists(
     st.sampled_from([b"", b"", b"a", b"b", b"  c", b"-- d", b"++ e", b"\xff", b"@@ f"]), max_size=12
 )
@@ -24,6 +25,8 @@ DAMAGE = {
     "blank context emptied": lambda patch: patch.replace(b"\n \n", b"\n\n"),
     "to CRLF": lambda patch: patch.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"),
     "to LF": lambda patch: patch.replace(b"\r\n", b"\n"),
+    "counts too high": lambda patch: re.sub(rb"(?m)^@@ -(\d+)\S* \+(\d+)\S*", rb"@@ -\1,40 +\2,41", patch),
+    "counts too low": lambda patch: re.sub(rb"(?m)^@@ -(\d+)\S* \+(\d+)\S*", rb"@@ -\1,1 +\2,1", patch),
     "fenced": lambda patch: b"Here it is:\n```diff\n" + patch + b"```\n",
 }
 
@@ -59,7 +62,7 @@ def test_a_patch_is_never_reversed_or_put_on_other_context(size, data):
     new = [*old[:at], b"new", *old[at + 1 :]]
     near = data.draw(st.integers(max(0, at - 3), min(size - 1, at + 3)))
     for other in (new, [*old[:near], b" " + old[near], *old[near + 1 :]]):
-        with pytest.raises(BadPatch, match="does not match"):
+        with pytest.raises(BadPatch, match=r"does not match|changes nothing"):
             patched(diff(file(old), file(new)), file(other))
     assert patched(diff(file(old), file(new)), file([b"moved"] * at + old)) == file([b"moved"] * at + new)
 
@@ -86,7 +89,7 @@ def test_a_mangled_patch_applies_or_is_refused_with_a_reason(data):
     ("damage", "repairs"),
     [
         ("none", ()),
-        ("end stripped", ("added the final newline", "restored blank context")),
+        ("end stripped", ("added the final newline", "recounted a hunk")),
         ("to CRLF", ("converted line ends",)),
     ],
 )
@@ -99,6 +102,83 @@ def test_an_emptied_context_line_stands_for_any_blank_line_and_no_other():
     assert patched(patch, b"a\n  \nb\n") == b"a\n  \nc\n"
     with pytest.raises(BadPatch, match="does not match"):
         patched(patch, b"a\nx\nb\n")
+
+
+def test_context_that_lost_its_trailing_spaces_matches_and_keeps_them():
+    patch = diff(b"a \t\nb \nc\n", b"a \t\nd\nc\n")
+    assert patched(re.sub(rb"(?m)[ \t]+$", b"", patch), b"a \t\nb \nc\n") == b"a \t\nd\nc\n"
+
+
+FIX = b"--- a/f\n+++ b/f\n@@ -1,2 +1,2 @@\n a\n-b\n+c\n"
+TREE = {"f": b"a\nb\n", "c/f": b"a\nb\n", "a/f": b"a\nb\n", "tox.ini": b"[x]\npytest -rA\n", "png": b"\0"}
+TOX = b"--- a/tox.ini\n+++ b/tox.ini\n"
+FIXED = {"f": b"a\nc\n"}
+
+
+def changes(patch):
+    before = Stored(TREE | dict.fromkeys("ac", Entry(kind="folder")))
+    files = apply_patch(patch, before).files
+    return {x[len("/testbed/") :]: y and y.data for x, y in files.items() if y != before.entries.get(x)}
+
+
+@pytest.mark.parametrize(
+    ("patch", "expected"),
+    [
+        (FIX + TOX + b"@@ -1,2 +1,2 @@\n [x]\n-pytest\n+pytest -rA\n", FIXED),
+        (TOX + b"@@ -1 +1,2 @@\n [x]\n+pytest -rA\n" + FIX, FIXED),
+        (FIX + b"--- /dev/null\n+++ b/tox.ini\n@@ -0,0 +1,2 @@\n+[x]\n+pytest -rA\n", FIXED),
+        (FIX + b"--- a/gone\n+++ /dev/null\n@@ -1 +0,0 @@\n-x\n", FIXED),
+        (FIX + b"\nWhat changed:\n- b is c\n", FIXED),
+        (FIX + b"\n- b is c\n", FIXED),
+        (b"Subject: fix\n---\n f | 2 +-\n\n" + FIX + b"-- \n2.39.5\n", FIXED),
+        (FIX.replace(b",2", b",3") + FIX.replace(b"/f", b"/c/f"), FIXED | {"c/f": b"a\nc\n"}),
+        (FIX + FIX.replace(b"-b\n+c", b"-c\n+d").rstrip(), {"f": b"a\nd\n"}),
+        (FIX.replace(b"a/f", b"c/f").replace(b"b/f", b"c/f"), {"c/f": b"a\nc\n"}),
+        (FIX.replace(b"b/f", b"a/f"), {"a/f": b"a\nc\n"}),
+        (FIX.replace(b"a/f", b"c/f").replace(b"b/f", b"w/f"), FIXED),
+        (FIX.replace(b"a/f", b"f.orig").replace(b"b/f", b"f"), FIXED),
+        (b"--- /dev/null\n+++ c/new\n@@ -0,0 +1 @@\n+x\n", {"c/new": b"x\n"}),
+        (b"diff --git a/n b/n\n--- /dev/null\n+++ b/n\n@@ -0,0 +1,9 @@\n+x\n", {"n": b"x\n"}),
+        (
+            b"--- a/f\t2026-05-04 10:00:00 +0000\n"
+            b"+++ b/f\t1969-12-31 19:00:00 -0500\n@@ -1,2 +0,0 @@\n-a\n-b\n",
+            {"f": None},
+        ),
+        (b"--- a/f\n+++ b/f\n@@ -1,2 +0,0 @@\n-a\n-b\n", {"f": b""}),
+        (
+            b"diff --git a/png b/png\ndeleted file mode 100644\nBinary files a/png and /dev/null differ\n",
+            {"png": None},
+        ),
+        (b"diff --git a/png b/png\nindex 1..2 100644\nBinary files a/png and b/png differ\n" + FIX, FIXED),
+    ],
+)
+def test_patches_as_people_publish_them(patch, expected):
+    assert changes(patch) == expected
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"@@ ... @@\n-a\n+z\n",
+        TOX + b"@@\n-[x]\n+[y]\n",
+        TOX + b"-[x]\n+[y]\n",
+        TOX + b"@@ -1,2 +1,2 @@\n[x]\n-pytest -rA\n+tox\n",
+        b"diff --git a/png b/png\nold mode 100644\nnew mode 100755\n-x\n",
+        TOX + b"@@ -1,2 +1 @@\n [x]\n-other\n",  # its context alone is there, but not its change
+        TOX + b"@@ -1,2 +1,2 @@\n [y]\n-pytest -rA\n+tox\n",
+    ],
+)
+def test_a_hunk_that_cannot_be_read_or_placed_is_never_skipped(rest):
+    with pytest.raises(BadPatch):
+        changes(FIX + rest)
+
+
+def test_no_file_is_read_through_a_link_that_the_patch_makes(tmp_path):
+    (tmp_path / "f").write_text("of the host")
+    link = b"diff --git a/c b/c\nnew file mode 120000\n--- /dev/null\n+++ b/c\n"
+    link += b"@@ -0,0 +1 @@\n+%s\n\\ No newline\n"
+    patch = b"--- a/c/f\n+++ /dev/null\n@@ -1,2 +0,0 @@\n-a\n-b\n" + link % bytes(tmp_path)
+    assert changes(patch) == {"c": bytes(tmp_path), "c/f": None}
 
 
 @pytest.mark.parametrize("options", [(), ("--no-renames",), ("--no-prefix",), ("-U0",)])

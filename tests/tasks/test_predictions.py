@@ -48,6 +48,11 @@ def test_a_file_that_names_no_model_lends_its_own_name(read):
     assert read([{"instance_id": "shop-1", "patch": "p"}]) == [("shop-1", "mine", b"p")]
 
 
+@pytest.mark.parametrize("patches", [(None, "p"), ("p", None), ("", None, "p", "\n")])
+def test_a_real_patch_wins_over_empty_ones_for_the_same_task(read, patches):
+    assert read([ROWS[0] | {"model_patch": patch} for patch in patches]) == [("shop-1", "m", b"p")]
+
+
 def test_only_passes_over_other_tasks(read):
     assert read([*ROWS, ROWS[0] | {"instance_id": "unknown"}], ["shop-2"]) == [("shop-2", "m", b"")]
 
