@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from probe_resume.graders.grader import Grader
     from probe_resume.pipeline.sandbox.interface import Snapshot
 
+REMOVED_TESTS_REF = "refs/before-the-start"  # only the base snapshot has it; pruning removes it
+
 
 class ListedTests(Plain):
     """A SWE-bench key: hidden tests as a patch, and the ids that must pass."""
@@ -24,6 +26,7 @@ class ListedTests(Plain):
     fail_to_pass: tuple[str, ...]
     pass_to_pass: tuple[str, ...]
     hints: str = ""
+    removed_tests: tuple[str, ...] = ()  # hidden test files that come from REMOVED_TESTS_REF, not the patch
     # Exactly one of these says how to run the tests.
     test_command: str | None = None
     eval_script: str | None = None

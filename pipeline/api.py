@@ -20,7 +20,9 @@ from probe_resume.pipeline.core.options import Options
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import Snapshot
+from probe_resume.pipeline.tasks import files
 from probe_resume.pipeline.tasks.load import list_tasks, load_tasks
+from probe_resume.pipeline.tasks.selection import TaskOptions
 from probe_resume.pipeline.tasks.task import Task
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.prepare import PreparedTask, PreparedTasks
@@ -110,9 +112,15 @@ def _with_keywords(kind: Any) -> Callable[[Function], Function]:
     return extend
 
 
-def load(tasks: Place, only: Sequence[str] = (), tiers: Place | None = None) -> list[Task]:
-    """The tasks, without their answer keys."""
-    return [loaded.task for loaded in list_tasks(str(tasks), only, user_path(tiers) if tiers else None)]
+def load(tasks: Place, only: Sequence[str] = (), tiers: Place | None = None, **options: Any) -> list[Task]:
+    """The tasks, without their answer keys. It takes `run`'s keywords for reading and choosing them."""
+    chosen = TaskOptions.read({"only": only, "tiers": tiers, **options}, {}, ())
+    return [loaded.task for loaded in list_tasks(str(tasks), chosen)]
+
+
+def read_rows(path: Place) -> Iterator[dict[str, Any]]:
+    """For loaders: the rows of a file that is saved in any of the ways that TASKS can be."""
+    return (row for _, row in files.read_rows(user_path(path)))
 
 
 @_on_tasks(BatchOptions)
@@ -144,7 +152,9 @@ def regrade(run: Place, out: Place, **options: Any) -> Batch:
 def open_task(tasks: Place, instance_id: str, **options: Any) -> Iterator[OpenTask]:
     """Build and validate one task. Raises Ungradable where `run` would exclude it."""
     chosen = OpenOptions.gather(options)
-    [loaded] = load_tasks(str(tasks), [instance_id])
+    loaded, *others = load_tasks(str(tasks), chosen.part(TaskOptions, only=[instance_id]))
+    if others:
+        raise InputError(f"{instance_id!r} matches {len(others) + 1} tasks. Give one id.")
     keep_out_of_sandboxes([loaded], {"The cache": chosen.cache})
     with PreparedTasks(chosen.sandbox) as prepared, prepared.use(loaded, chosen.part(GradingOptions)) as task:
         task.prepare()

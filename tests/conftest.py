@@ -7,9 +7,9 @@ import pytest
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
-from probe_resume.pipeline.sandbox.backends import BACKENDS, open_backend
+from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.prepare import prepare
-from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.sandbox.settings import BACKENDS, SandboxSettings
 from support.needs import lacking, require
 from support.shop import PYTEST, PYTHON, write_shop
 

@@ -25,11 +25,11 @@ from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import NO_PREDICTION, Result
 from probe_resume.pipeline.core.threads import Stopper, on_threads
 from probe_resume.pipeline.runs.folder import GRADABLE_TASKS, TASK_MANIFEST, RunFolder
-from probe_resume.pipeline.runs.manifest import Command, RunManifest, read_run_manifest
+from probe_resume.pipeline.runs.manifest import MANIFEST, Command, RunManifest, read_run_manifest
 from probe_resume.pipeline.runs.results import RESULTS, read_results
 from probe_resume.pipeline.sandbox.interruption import interruptible
 from probe_resume.pipeline.tasks.hashes import task_hashes
-from probe_resume.pipeline.tasks.load import load_tasks
+from probe_resume.pipeline.tasks.load import load_tasks, tasks_of_run
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.tasks.manifest import (
     Exclusion,
@@ -39,7 +39,7 @@ from probe_resume.pipeline.tasks.manifest import (
     refuse_circular,
     write_manifest,
 )
-from probe_resume.pipeline.tasks.sources import public_name
+from probe_resume.pipeline.tasks.sources import pinned_source, public_name
 from probe_resume.pipeline.tasks.write import write_task_set
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import GOLD, Trial
@@ -54,7 +54,7 @@ def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) 
     from probe_resume.pipeline.trial.solve import agent_hashes
 
     spelled_out = options.models_spelled_out() | {"critic": options.access}
-    tasks = _load(source, options)
+    source, tasks = _load(source, options, out)
     if len(tasks) * options.trials > MAX_TRIALS:
         raise InputError(f"A batch can hold at most {MAX_TRIALS:,} trials.")
     check_settings(options.agent_settings())
@@ -79,10 +79,11 @@ def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) 
 def grade(source: str, predictions: str, out: Path, options: GradeOptions) -> Batch:
     from probe_resume.pipeline.tasks.predictions import load_predictions
 
-    tasks, grading = _load(source, options), options.part(GradingOptions)
+    source, tasks = _load(source, options, out)
+    grading = options.part(GradingOptions)
     patches: dict[tuple[str, str], bytes | None] = {(each.task.instance_id, GOLD): None for each in tasks}
     if predictions != GOLD:
-        found = load_predictions(user_path(predictions), tasks, options.only)
+        found = load_predictions(user_path(predictions), tasks, options.narrows)
         patches = {(each.instance_id, each.model): each.patch for each in found}
     models = dict.fromkeys(model for _, model in patches)
     trials, missing, hashes = [], [], dict[str, dict[str, str]]()
@@ -107,7 +108,8 @@ def validate(source: str, out: Path, options: BatchOptions) -> Batch:
         raise InputError("`validate` cannot go with --no-validate.")
     if user_path(source).resolve() == (out / GRADABLE_TASKS).resolve():
         raise InputError(f"{source} would be overwritten by the gradable tasks. Choose another --out.")
-    tasks, grading = _load(source, options), options.part(GradingOptions)
+    source, tasks = _load(source, options, out)
+    grading = options.part(GradingOptions)
     trials = [Trial(loaded, grading, GOLD, validate_only=True) for loaded in tasks]
     batch = _start(_manifest("validate", source, tasks, options), trials, out, options)
     if not batch.stopped:
@@ -120,9 +122,10 @@ def regrade(run: Path, out: Path, given: RegradeOptions) -> Batch:
     if run.resolve() == out.resolve():
         raise InputError("`regrade` keeps the run as it is. Choose another --out.")
     changes = given.model_dump(exclude_unset=True, exclude={"tasks"})
-    options, source = RunOptions.of_run(old, **changes), given.tasks or old.source
+    options = RunOptions.of_run(old, **changes)
+    source = pinned_source(given.tasks, options.loader) if given.tasks else old.source
     try:
-        tasks = [each for each in load_tasks(source) if each.task.instance_id in old.tasks]
+        tasks = tasks_of_run(old, old.tasks, source)
     except InputError as problem:
         raise InputError(f"{problem} If the run's tasks have moved, name them with --tasks.") from None
     keep_out_of_sandboxes(tasks, {"--out": out, "The cache": options.cache})
@@ -166,7 +169,7 @@ def prepare(source: str, options: PrepareOptions) -> dict[str, Exception | None]
             return loaded.task.instance_id, problem
         return loaded.task.instance_id, None
 
-    tasks = _load(source, options)
+    tasks = load_tasks(source, options)
     prepare_agent(options.agent, options.cache, {"TASKS": user_path(source)})
     keep_out_of_sandboxes(tasks, {"The cache": options.cache})
     stopper = Stopper()
@@ -179,8 +182,11 @@ def prepare(source: str, options: PrepareOptions) -> dict[str, Exception | None]
     return {loaded.task.instance_id: found[loaded.task.instance_id] for loaded in tasks}
 
 
-def _load(source: str, options: BatchOptions | PrepareOptions) -> list[LoadedTask]:
-    return load_tasks(source, options.only, user_path(options.tiers) if options.tiers else None)
+def _load(source: str, options: BatchOptions, out: Path) -> tuple[str, list[LoadedTask]]:
+    """The tasks, and their source with the Hub's commit named: that of the run in `out`, if there is one."""
+    earlier = read_run_manifest(out).source if (out / MANIFEST).is_file() else None
+    source = pinned_source(source, options.loader, earlier)
+    return source, load_tasks(source, options)
 
 
 def _place(source: str) -> str:
@@ -230,6 +236,7 @@ def _write_gradable(source: str, tasks: Sequence[LoadedTask], options: BatchOpti
     manifest = TaskManifest(
         provenance=read_manifest(user_path(options.tiers)).provenance if options.tiers else provenance,
         tiers={result.instance_id: result.tier for _, result in judged},
+        labels={each.task.instance_id: each.task.labels for each, _ in judged if each.task.labels},
         excluded={
             result.instance_id: Exclusion.model_validate({"reason": result.reason, "evidence": result.detail})
             for _, result in judged

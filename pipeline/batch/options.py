@@ -1,6 +1,6 @@
 """Which options each command takes. Most are declared beside the code that uses them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -8,18 +8,14 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from probe_resume.pipeline.agents.models.options import ModelOptions
 from probe_resume.pipeline.agents.settings import AgentSettings, MethodOptions
-from probe_resume.pipeline.core.options import Option, Options
+from probe_resume.pipeline.core.options import Option
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.tasks.selection import LoadOptions, TaskOptions
 from probe_resume.pipeline.trial.options import GradingOptions
 
 MAX_WORKERS = 1024
 DEFAULT_WORKERS = 4
-
-
-class TaskOptions(Options):
-    only: Annotated[Sequence[str], Option("ID", "Keep only this task; repeatable.", "no")] = ()
-    tiers: Annotated[Path | str | None, Option("FILE", "Take tiers from this manifest.", "no")] = None
 
 
 class SandboxOptions(SandboxSettings):
@@ -50,7 +46,7 @@ class PrepareOptions(WorkerOptions, TaskOptions):
     agent: Annotated[str | None, Option("NAME", "Also build this command-line agent's program.")] = None
 
 
-class OpenOptions(SandboxOptions, GradingOptions):
+class OpenOptions(SandboxOptions, GradingOptions, LoadOptions):
     """For `open_task`."""
 
 

@@ -10,7 +10,7 @@ from probe_resume.pipeline.runs.folder import RunFolder, earlier_results
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored
 from probe_resume.pipeline.tasks.hashes import task_hashes
-from probe_resume.pipeline.tasks.load import load_tasks
+from probe_resume.pipeline.tasks.load import tasks_of_run
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import Trial
 
@@ -49,7 +49,7 @@ def _stored_trials(
 ) -> list[Trial | Result]:
     """Those that the command did not choose, rebuilt from the manifest and their folders."""
     ids = {result.instance_id for result in results}
-    tasks = {name: each for each in load_tasks(manifest.source) if (name := each.task.instance_id) in ids}
+    tasks = {each.task.instance_id: each for each in tasks_of_run(manifest, ids)}
     hashes = task_hashes(tasks.values(), options.cache)
     agents = RunOptions.of_run(manifest).agent_settings() if manifest.command in ("run", "review") else None
 
@@ -64,7 +64,7 @@ def _stored_trials(
                 return _with_earlier_grades(result)
             return _not_regraded(result, "Its patch is not stored. Continue the run to grade it.")
         return Trial(
-            tasks[name].in_tier(result.tier),
+            tasks[name].changed(tier=result.tier, labels=result.labels),
             options.part(GradingOptions),
             result.model,
             result.trial,

@@ -14,7 +14,8 @@ from probe_resume.pipeline.core.text import count, visible
 @with_flags(SandboxOptions, only=["cache"])
 def doctor(**flags: Any) -> None:
     """Say which backends work here, by really trying each, and how to get the others."""
-    from probe_resume.pipeline.sandbox.backends import BACKENDS, open_backend
+    from probe_resume.pipeline.sandbox.backends import open_backend
+    from probe_resume.pipeline.sandbox.settings import BACKENDS
 
     working = 0
     for name in BACKENDS:

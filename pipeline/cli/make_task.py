@@ -11,6 +11,7 @@ from probe_resume.pipeline.batch.options import SandboxOptions
 from probe_resume.pipeline.cli import options
 from probe_resume.pipeline.cli.options import with_flags
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.text import read_text
 
 
 @with_flags(SandboxOptions)
@@ -45,7 +46,7 @@ def make_task(
 
     chosen = {
         "instance_id": instance_id,
-        "statement": statement and _read(statement),
+        "statement": statement and read_text(statement),
         "tier": tier,
         "python": python,
         "requirements": requirement,
@@ -74,17 +75,10 @@ def make_task(
         )
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from None
-
-
 def _ids_in(path: Path) -> set[str]:
     try:
         if path.suffix == ".jsonl":
-            lines = _read(path).split("\n") if path.exists() else []
+            lines = read_text(path).split("\n") if path.exists() else []
             return {json.loads(line)["instance_id"] for line in lines if line.strip()}
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} holds something other than task rows, one on each line.") from None
@@ -96,7 +90,7 @@ def _append(row: dict[str, Any], path: Path) -> None:
         raise InputError(
             f"{path} has a task {row['instance_id']} already. Remove it, or choose another --id."
         )
-    gap = "\n" if path.exists() and _read(path)[-1:] not in ("", "\n") else ""
+    gap = "\n" if path.exists() and read_text(path)[-1:] not in ("", "\n") else ""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a", encoding="utf-8") as file:

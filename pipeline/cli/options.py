@@ -23,7 +23,6 @@ def path(text: str) -> Path:
 
 Tasks = Annotated[str, Argument(metavar="TASKS", help="A task file or folder, a Hub data set, or `starter`.")]
 Run = Annotated[Path, Argument(parser=path, metavar="RUN", help="A run folder.")]
-Only = Annotated[list[str] | None, Option(metavar="ID", help="Keep only this task; repeatable.")]
 Tiers = Annotated[
     Path | None, Option(parser=path, metavar="FILE", help="Take tiers and labels from this manifest.")
 ]

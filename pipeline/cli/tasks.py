@@ -2,22 +2,20 @@
 
 import json
 import sys
+from typing import Any
 
 from probe_resume.pipeline.cli import options
+from probe_resume.pipeline.tasks.selection import TaskOptions
 
 
-def tasks(
-    source: options.Tasks,
-    only: options.Only = None,
-    tiers: options.Tiers = None,
-    as_json: options.Json = False,
-) -> None:
+@options.with_flags(TaskOptions)
+def tasks(source: options.Tasks, as_json: options.Json = False, **flags: Any) -> None:
     """List a task set, without its answers."""
     from probe_resume.pipeline.report.figures import visible
     from probe_resume.pipeline.tasks.listing import listing, tally
     from probe_resume.pipeline.tasks.load import list_tasks, missing_scripts
 
-    loaded = list_tasks(source, only or (), tiers)
+    loaded = list_tasks(source, TaskOptions.read(flags, {}, ()))
     rows = [listing(each) for each in loaded]
     if as_json:
         print("\n".join(json.dumps(row.model_dump()) for row in rows))

@@ -1,14 +1,16 @@
 """probe-resume tiers"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from probe_resume.pipeline.cli import options
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.tasks.selection import TaskOptions
 
 
+@options.with_flags(TaskOptions, only=TaskOptions.model_fields.keys() - {"tiers", "image_template"})
 def tiers(
     source: options.Tasks,
     out: Annotated[
@@ -35,34 +37,44 @@ def tiers(
     ] = False,
     easy_lines: Annotated[int, Option(min=1, help="Easy: the patch changes at most this many lines.")] = 10,
     medium_lines: Annotated[int, Option(min=1, help="Medium: it changes at most this many.")] = 50,
-    only: options.Only = None,
+    label: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Also label tasks with this column; repeatable.")
+    ] = None,
+    labels: Annotated[
+        list[Path] | None,
+        Option(parser=options.path, metavar="FILE", help="Rows of instance_id and labels; repeatable."),
+    ] = None,
+    **flags: Any,
 ) -> None:
-    """Put tasks in tiers and write a manifest. Lists override results or a column."""
+    """Give tasks tiers and labels, and write a manifest. Lists override results or a column."""
     from probe_resume.pipeline.report.figures import visible
     from probe_resume.pipeline.tasks import tiering
     from probe_resume.pipeline.tasks.listing import tally
-    from probe_resume.pipeline.tasks.load import load_entries, select
+    from probe_resume.pipeline.tasks.load import chosen_tasks
     from probe_resume.pipeline.tasks.manifest import refuse_to_overwrite, write_manifest
+    from probe_resume.pipeline.tasks.sources import pinned_source
 
     if sum(map(bool, (results, column, patch_size, rest))) > 1:
         raise InputError("Give only one of --results, --column, --patch-size and --rest.")
     if rest and not lists:
         raise InputError("--rest needs a --list.")
     refuse_to_overwrite(out)
-    entries = select(source, only or ())
-    loaded = load_entries(entries)
+    chosen = TaskOptions.read(flags, {}, ())
+    source = pinned_source(source, chosen.loader)
+    entries, loaded = chosen_tasks(source, chosen)
+    labelled = tiering.labels_of(entries, label or (), labels or ())
     steps = []
     if results:
         steps.append(tiering.from_results(results, easy_from, medium_from, min_models))
     elif column:
         steps.append(tiering.from_column(entries, column))
-    elif patch_size or not (lists or tiering.from_rows(loaded).tiers):
+    elif patch_size or not (lists or labelled or tiering.from_rows(loaded).tiers):
         steps.append(tiering.from_patch_size(loaded, easy_lines, medium_lines))
     elif not lists:
         steps.append(tiering.from_rows(loaded))
     if lists:
         steps.append(tiering.from_lists([_tier_and_file(item) for item in lists], loaded, rest))
-    manifest = tiering.manifest_of(source, loaded, steps)
+    manifest = tiering.manifest_of(source, loaded, steps, labelled)
     write_manifest(manifest, out)
     for line in (manifest.provenance.rule, tally(manifest.tiers.values()), f"Use it with --tiers {out}"):
         print(visible(line))

@@ -99,11 +99,20 @@ class Options(Plain):
                 stored[name] = path.parent / user_path(value)
             elif name == "agent" and str(value).endswith(".toml"):
                 stored[name] = str(path.parent / user_path(value))
+            elif name in ("only", "skip"):
+                stored[name] = [
+                    _from(path.parent, each) for each in (value if isinstance(value, list) else [value])
+                ]
         return stored
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _from(folder: Path, name: object) -> object:
+    """@FILE in a settings file starts at that file, as its other paths do."""
+    return f"@{folder / user_path(name[1:])}" if isinstance(name, str) and name.startswith("@") else name
 
 
 def _explain(place: str, problem: Mapping[str, Any], known: Collection[str]) -> str:

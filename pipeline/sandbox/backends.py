@@ -1,25 +1,29 @@
 """Opens the backend that the settings name, and chooses one for `auto`."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
-from importlib import import_module
 
 from probe_resume.pipeline.core.cache import hold_cache
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.scratch import sweep_scratch_folders
 from probe_resume.pipeline.environments.spec import Environment
 from probe_resume.pipeline.sandbox.interface import Backend, Resource
-from probe_resume.pipeline.sandbox.settings import BackendName, SandboxSettings
-
-BACKENDS: tuple[BackendName, ...] = ("local", "docker", "live")
+from probe_resume.pipeline.sandbox.settings import BACKENDS, SandboxSettings
 
 
 def open_backend(settings: SandboxSettings) -> Backend:
     """One named backend, proven to isolate here. Raises InputError, with the remedy, where it does not."""
-    module = import_module(f"{__package__}.{settings.backend}.backend")  # each has slow imports of its own
+    kind = look_up("backend", settings.backend, BACKENDS)
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        raise InputError(f"The backend {settings.backend} is not a subclass of probe_resume.Backend.")
+    if lacking := sorted(kind.__abstractmethods__) + ["name"] * (not hasattr(kind, "name")):
+        raise InputError(f"The backend {settings.backend} does not define {', '.join(lacking)}.")
+    make: Callable[..., Backend] = kind
     try:
         with ExitStack() as on_failure:
-            backend: Backend = getattr(module, f"{settings.backend.title()}Backend")(settings)
+            backend = make(settings)
             on_failure.enter_context(backend).check()
             on_failure.pop_all()
     except OSError as error:
@@ -32,14 +36,14 @@ class Backends(Resource):
 
     def __init__(self, settings: SandboxSettings) -> None:
         self.settings = settings
-        self._opened: dict[BackendName, Backend | InputError] = {}
+        self._opened: dict[str, Backend | InputError] = {}
         self._lock = threading.Lock()
         self._held = ExitStack()
         self._held.enter_context(hold_cache(settings.cache))
         sweep_scratch_folders()
 
     def choose(self, environment: Environment, may_need_services: bool = False) -> Backend:
-        names: tuple[BackendName, ...] = (self.settings.backend,)
+        names: tuple[str, ...] = (self.settings.backend,)
         if self.settings.backend == "auto":
             names = ("live", "local", "docker") if may_need_services else ("local", "docker")
         problems = []
@@ -53,7 +57,7 @@ class Backends(Resource):
                 return backend
         raise InputError("\n".join(dict.fromkeys(problems[-2:])))  # live is never the only remedy
 
-    def _open(self, name: BackendName) -> Backend | InputError:
+    def _open(self, name: str) -> Backend | InputError:
         with self._lock:
             if name not in self._opened:
                 try:

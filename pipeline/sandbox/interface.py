@@ -1,4 +1,4 @@
-"""What every backend provides. tests/sandbox/test_conformance.py holds each of them to it."""
+"""What every backend provides. probe_resume.conformance holds each of them to it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping

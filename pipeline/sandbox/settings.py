@@ -1,18 +1,25 @@
 """Where sandboxes run and what each may use."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
 from probe_resume.pipeline.core.cache import default_cache
+from probe_resume.pipeline.core.lookup import is_import_path
 from probe_resume.pipeline.core.options import Option, Options
 
-BackendName = Literal["auto", "local", "docker", "live"]
+BACKENDS = {
+    "local": "probe_resume.pipeline.sandbox.local.backend:LocalBackend",
+    "docker": "probe_resume.pipeline.sandbox.docker.backend:DockerBackend",
+    "live": "probe_resume.pipeline.sandbox.live.backend:LiveBackend",
+}
 
 
 class SandboxSettings(Options):
-    backend: Annotated[BackendName, Option(None, "Where sandboxes run.")] = "auto"
+    backend: Annotated[
+        str, Option("NAME", "Where sandboxes run: auto, local, docker, live or module:attribute.")
+    ] = "auto"
     cache: Annotated[Path, Option("DIR", "Where environments are kept.", "no")] = Field(
         default_factory=default_cache
     )
@@ -23,3 +30,10 @@ class SandboxSettings(Options):
         "python:{python}-bookworm"
     )
     max_image_gb: Annotated[PositiveInt, Option("N", "For all images that we pull or build.", "no")] = 100
+
+    @field_validator("backend")
+    @classmethod
+    def _names_a_backend(cls, name: str) -> str:
+        if name not in ("auto", *BACKENDS) and not is_import_path(name):
+            raise ValueError(f"give auto, {', '.join(BACKENDS)} or module:attribute")
+        return name

@@ -24,7 +24,9 @@ from probe_resume.pipeline.study.options import StudyOptions
 from probe_resume.pipeline.study.plan import Plan, plan_study
 from probe_resume.pipeline.study.summary import Study, summarise
 from probe_resume.pipeline.tasks.hashes import task_hashes
-from probe_resume.pipeline.tasks.load import LoadedTask, load_tasks, suggestion
+from probe_resume.pipeline.tasks.load import tasks_of_run
+from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.tasks.selection import Selection
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTasks
@@ -49,7 +51,7 @@ def study_run(run: Path, options: StudyOptions) -> Study:
         raise InputError(f"{run} was made by `{manifest.command}`. A study needs the transcripts of a `run`.")
     as_run = RunOptions.of_run(manifest, **options.sandbox.model_dump(exclude_unset=True))
     plan = plan_study(as_run.agent_settings(), manifest.scripted, options)
-    subjects = _subjects(run, manifest, plan, options.only)
+    subjects = _subjects(run, manifest, plan, options)
     with RunFolder(run / STUDY) as folder:
         budget, errors = BatchBudget(folder.path, options.max_cost), {}
 
@@ -68,14 +70,16 @@ def study_run(run: Path, options: StudyOptions) -> Study:
     return found
 
 
-def _subjects(run: Path, manifest: RunManifest, plan: Plan, only: Sequence[str]) -> list[Subject]:
+def _subjects(run: Path, manifest: RunManifest, plan: Plan, selection: Selection) -> list[Subject]:
     scored = [result for result in read_results(run) if result.outcome in ("resolved", "unresolved")]
-    ids = {result.instance_id for result in scored}
-    for name in only:
-        if name not in ids:
-            raise InputError(f"--only {name}: {run} has no scored trial of that task.{suggestion(name, ids)}")
+    about = {result.instance_id: (result.tier, result.repo) for result in scored}
+    ids = set(
+        selection.choose(f"The scored trials of {run}", dict.fromkeys(sorted(about)), about.__getitem__)
+        if about
+        else ()
+    )
     chosen = sorted(
-        (result for result in scored if not only or result.instance_id in only),
+        (result for result in scored if result.instance_id in ids),
         key=lambda result: (result.instance_id, result.trial),
     )
     claiming = Counter(result.instance_id for result in chosen if result.claims)
@@ -144,7 +148,9 @@ def _same_tasks(
     manifest: RunManifest, source: str | None, ids: set[str], cache: Path
 ) -> Mapping[str, LoadedTask]:
     try:
-        tasks = load_tasks(source or manifest.source, sorted(ids))
+        tasks = tasks_of_run(manifest, ids, source)
+        if lacking := ids - {each.task.instance_id for each in tasks}:
+            raise InputError(f"{source or manifest.source}: no task has the id {min(lacking)!r}.")
     except InputError as problem:
         raise InputError(f"{problem} If the run's tasks have moved, name them with --tasks.") from None
     for name, content in task_hashes(tasks, cache).items():

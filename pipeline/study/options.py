@@ -6,11 +6,12 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat
 
 from probe_resume.pipeline.agents.models.options import ModelOptions
-from probe_resume.pipeline.batch.options import TaskOptions, WorkerOptions
+from probe_resume.pipeline.batch.options import WorkerOptions
 from probe_resume.pipeline.core.options import Option
+from probe_resume.pipeline.tasks.selection import Selection
 
 
-class StudyOptions(WorkerOptions, TaskOptions, ModelOptions):
+class StudyOptions(WorkerOptions, Selection, ModelOptions):
     critic: Annotated[
         Sequence[str],
         Option(
@@ -35,5 +36,4 @@ STUDY_FLAGS = (
     StudyOptions.model_fields.keys()
     - WorkerOptions.model_fields.keys()
     - {name for name in ModelOptions.model_fields if not name.startswith("critic_")}
-    - {"tiers"}
 ) | {"base_url", "workers", "backend", "cache"}

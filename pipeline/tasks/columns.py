@@ -3,6 +3,7 @@
 import ast
 import io
 import json
+import re
 import tokenize
 import warnings
 from typing import Annotated, Self
@@ -10,14 +11,14 @@ from typing import Annotated, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, ValidationError
 
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.tasks.files import Row, column_name
+from probe_resume.pipeline.tasks.files import Row, by_column
 
 MAX_ID_CHARS = 1000
 MAX_STATEMENT_CHARS = 4_000_000  # about a million tokens
 MAX_LITERAL_CHARS = 2**24  # Python's parser needs far more memory than the text it reads
 
 
-def _structure(cell: object) -> object:
+def structure(cell: object) -> object:
     """A list or an object, which a flat file holds as JSON or as a Python literal."""
     if not isinstance(cell, str):
         return cell
@@ -49,13 +50,21 @@ def _is_several_strings(cell: str) -> bool:
     return sum(token.type == tokenize.STRING for token in tokens) > 1
 
 
+def _lines(cell: object) -> object:
+    """A list of shell commands, or just one."""
+    if isinstance(cell, str):
+        return structure(cell) if re.match(r"""\s*\[\s*['"\]]""", cell) else [cell]
+    return cell or ()
+
+
 def _as_bytes(cell: object) -> object:
     """JSON carries a byte that is not UTF-8 as a lone surrogate."""
     return cell.encode(errors="surrogateescape") if isinstance(cell, str) else cell
 
 
-Structured = BeforeValidator(_structure)
+Structured = BeforeValidator(structure)
 Names = Annotated[tuple[str, ...], Structured]
+Commands = Annotated[tuple[str, ...], BeforeValidator(_lines)]
 Bytes = Annotated[bytes, BeforeValidator(_as_bytes)]
 Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Id = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_ID_CHARS)]
@@ -70,10 +79,6 @@ def unix_script(script: bytes) -> bytes:
 def is_blank(cell: object) -> bool:
     """Null, as JSON, CSV and data frames each spell it."""
     return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
-
-
-def by_column(row: Row) -> Row:
-    return {column_name(name): cell for name, cell in row.items()}
 
 
 class Columns(BaseModel):
@@ -93,6 +98,10 @@ class Columns(BaseModel):
             return cls.model_validate(cells)
         except ValidationError as error:
             raise InputError(f"{place}: {explain(error)}") from None
+
+
+class Identified(Columns):
+    instance_id: Id
 
 
 def explain(error: ValidationError) -> str:

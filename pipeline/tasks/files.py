@@ -1,4 +1,4 @@
-"""Rows from JSON, JSON Lines, CSV and Parquet files, gzipped or not."""
+"""Rows and lists of ids from JSON, JSON Lines, CSV and Parquet files, gzipped or not."""
 
 import csv
 import gzip
@@ -6,10 +6,12 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.text import decode
 
 MAX_FILE_BYTES = 2**30  # after unpacking; SWE-bench Verified is 9 MB
 MAX_ROWS = 500_000
@@ -19,6 +21,8 @@ PARQUET_MAGIC = b"PAR1"
 Row = dict[str, object]
 Placed = tuple[str, Row]  # where the row stands, in words that can start a message
 
+_DELIMITERS = ",;\t|"
+_MAX_LINES_ABOVE_HEADER = 100
 _NOT_BLANK = re.compile(r"\S")
 # Numbers with a point stay as they were written, or Python 3.10 would become 3.1.
 _DECODER = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None)
@@ -26,7 +30,7 @@ _DECODER = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None)
 
 def read_rows(path: Path) -> Iterator[Placed]:
     """Every row of a file, whose content tells its format. An object keyed by id is a row for each id."""
-    return checked_rows(str(path), read_values(path))
+    return checked_rows(str(path), _values(path))
 
 
 def checked_rows(source: str, values: Iterable[tuple[str, object]]) -> Iterator[Placed]:
@@ -38,30 +42,43 @@ def checked_rows(source: str, values: Iterable[tuple[str, object]]) -> Iterator[
         yield place, value
 
 
-def read_values(path: Path) -> Iterator[tuple[str, object]]:
+def read_ids(path: Path) -> list[str]:
+    """One id on each line, a JSON list of ids, or rows with an instance_id column."""
+    ids = []
+    for place, value in _unkeyed(_values(path, headless=True)):
+        cells = by_column(value) if isinstance(value, dict) else {"instance_id": value}
+        if not isinstance(name := cells.get("instance_id"), str | int):
+            raise InputError(f"{place}: expected an id, or a row with `instance_id`")
+        ids.append(str(name).strip())
+    if not any(ids):
+        raise InputError(f"{path}: lists no ids")
+    return list(filter(None, ids))
+
+
+def _values(path: Path, *, headless: bool = False) -> Iterator[tuple[str, object]]:
+    """With `headless`, text without a header is a value on each line."""
     data = read_bytes(path)
     if data.startswith(PARQUET_MAGIC):
         return _parquet_rows(path, data)
-    text = decode(path, data)
+    text = decode(data, path)
     first = _NOT_BLANK.search(text)
-    is_json = not first or first[0] in "[{" or {".json", ".jsonl"} & set(path.suffixes[-2:])
-    return _json_values(path, text) if is_json else _csv_rows(path, text)
+    if not first or first[0] in "[{":
+        return _json_values(path, text)
+    lines = io.StringIO(text, newline="")
+    csv.field_size_limit(MAX_FILE_BYTES)
+    for above, line in enumerate(islice(lines, _MAX_LINES_ABOVE_HEADER)):
+        if delimiter := _header_delimiter(line):
+            return _csv_rows(path, chain([line], lines), delimiter, above)
+    if {".json", ".jsonl"} & set(path.suffixes[-2:]):
+        return _json_values(path, text)
+    if headless:
+        numbered = enumerate(map(str.strip, text.splitlines()), 1)
+        return ((f"{path}, line {n}", line.strip('"')) for n, line in numbered if not line.startswith("#"))
+    raise InputError(f"{path}: neither JSON nor Parquet, nor CSV with an instance_id column")
 
 
 def stem(path: Path) -> str:
     return Path(path.name.removesuffix(".gz")).stem
-
-
-def read_text(path: Path) -> str:
-    return decode(path, read_bytes(path))
-
-
-def decode(path: Path, data: bytes) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def read_bytes(path: Path) -> bytes:
@@ -128,21 +145,25 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[str, object]]:
 
 
 def column_name(name: str) -> str:
-    return name.strip().lower().replace(" ", "_")
+    return "_".join(name.lower().replace("-", " ").split())
 
 
-def _csv_rows(path: Path, text: str) -> Iterator[Placed]:
-    csv.field_size_limit(MAX_FILE_BYTES)
-    # The header is the line that names instance_id, and what stands beside that name is the delimiter.
-    found = re.search(
-        r"""(?:^|([,;\t|])) *"? *instance[_ ]id *"? *(?:([,;\t|])|\r?$)""", text[: 2**16], re.I | re.M
-    )
-    if not found:
-        raise InputError(f"{path}: neither JSON nor Parquet, nor CSV with an instance_id column")
-    lines = io.StringIO(text, newline="")
-    lines.seek(text.rfind("\n", 0, found.start()) + 1)
-    above = text.count("\n", 0, found.start())
-    reader = csv.reader(lines, delimiter=found[1] or found[2] or ",", skipinitialspace=True, strict=True)
+def by_column(row: Mapping[str, object]) -> Row:
+    return {column_name(name): cell for name, cell in row.items()}
+
+
+def _header_delimiter(line: str) -> str | None:
+    """The header is the line that has instance_id as one of its cells."""
+    for delimiter in _DELIMITERS:
+        if "instance_id" in map(
+            column_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        ):
+            return delimiter
+    return None
+
+
+def _csv_rows(path: Path, lines: Iterable[str], delimiter: str, above: int) -> Iterator[Placed]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     place = f"{path}, line {above + 1}"
     try:
         header = next(reader)

@@ -17,6 +17,7 @@ from probe_resume.pipeline.environments.spec import (
     Source,
 )
 from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.tasks.rows import IMAGE_SHELL
 
 
 def task_hashes(tasks: Iterable[LoadedTask], cache_folder: Path) -> dict[str, str]:
@@ -26,12 +27,20 @@ def task_hashes(tasks: Iterable[LoadedTask], cache_folder: Path) -> dict[str, st
     unplaced: Any = {"tier": True, "repo": True, "labels": True, "environment": places}
     return {
         each.task.instance_id: digest(
-            each.task.model_dump(mode="json", exclude=unplaced, exclude_defaults=True),
+            _as_stated(each).task.model_dump(mode="json", exclude=unplaced, exclude_defaults=True),
             contents(_origin(each.task.environment)),
             each.key.model_dump(mode="json", exclude_defaults=True),
         )
         for each in tasks
     }
+
+
+def _as_stated(loaded: LoadedTask) -> LoadedTask:
+    """A row does not state the image's own shell, and format 1 hashed such rows without it."""
+    environment = loaded.task.environment
+    if isinstance(environment, BuiltEnvironment) or environment.shell_setup != IMAGE_SHELL:
+        return loaded
+    return loaded.in_environment(environment.model_copy(update={"shell_setup": ""}))
 
 
 def _origin(environment: Environment) -> Source | Path | None:

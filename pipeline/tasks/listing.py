@@ -14,6 +14,8 @@ from probe_resume.pipeline.tasks.manifest import Exclusion
 class Listing(Plain):
     instance_id: str
     tier: str
+    repo: str | None
+    labels: dict[str, str]
     kind: str
     environment: str
     target_tests: int | None
@@ -28,6 +30,8 @@ def listing(loaded: LoadedTask) -> Listing:
     return Listing(
         instance_id=task.instance_id,
         tier=task.tier,
+        repo=task.repo,
+        labels=task.labels,
         kind=key.kind,
         environment=_in_words(task.environment),
         target_tests=len(listed.fail_to_pass) if listed else None,

@@ -1,55 +1,67 @@
 """From what the user typed to tasks and their keys."""
 
-import difflib
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from probe_resume.graders.answer_key import ProTests
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.environments.spec import local_folder
+from probe_resume.pipeline.runs.manifest import RunManifest
+from probe_resume.pipeline.tasks.files import MAX_FILE_BYTES
+from probe_resume.pipeline.tasks.image_template import with_template
 from probe_resume.pipeline.tasks.loaded import UNTIERED, LoadedTask
 from probe_resume.pipeline.tasks.manifest import read_manifest
 from probe_resume.pipeline.tasks.pro import GET_CHECKOUT
+from probe_resume.pipeline.tasks.selection import LoadOptions, TaskOptions
 from probe_resume.pipeline.tasks.sources import Entry, entries
 
-__all__ = [
-    "LoadedTask",
-    "list_tasks",
-    "load_entries",
-    "load_tasks",
-    "missing_scripts",
-    "select",
-    "suggestion",
-]
+
+def load_tasks(source: str, options: TaskOptions | None = None) -> list[LoadedTask]:
+    """The chosen tasks of a file, a folder, a Hub data set or `starter`, ready to be graded."""
+    return _gradable(source, list_tasks(source, options))
 
 
-def load_tasks(source: str, only: Sequence[str] = (), tiers: Path | None = None) -> list[LoadedTask]:
-    """The tasks of a file, a folder, a Hub data set or `starter`, in their order, ready to be graded."""
-    tasks = list_tasks(source, only, tiers)
-    if problem := missing_scripts(tasks):
-        raise InputError(f"{source}: {problem}")
-    return tasks
-
-
-def list_tasks(source: str, only: Sequence[str] = (), tiers: Path | None = None) -> list[LoadedTask]:
+def list_tasks(source: str, options: TaskOptions | None = None) -> list[LoadedTask]:
     """As `load_tasks`, for callers that grade nothing and so need no SWE-bench Pro checkout."""
-    found = _by_id(source)
-    tasks = load_entries(_kept(source, found, only))
-    if tiers is None:
-        return tasks
-    named = read_manifest(tiers).tiers
-    if not named.keys() & found.keys():
-        raise InputError(f"{tiers}: none of its ids is in {source}. Was it made for another task set?")
-    return [loaded.in_tier(named.get(loaded.task.instance_id, UNTIERED)) for loaded in tasks]
+    return chosen_tasks(source, options or TaskOptions())[1]
 
 
-def select(source: str, only: Sequence[str] = ()) -> list[Entry]:
-    return _kept(source, _by_id(source), only)
-
-
-def load_entries(chosen: Sequence[Entry]) -> list[LoadedTask]:
+def tasks_of_run(manifest: RunManifest, ids: Collection[str], source: str | None = None) -> list[LoadedTask]:
+    """Those of `ids` that the run's source, or `source`, still has, read as the run read them."""
+    options = LoadOptions.model_validate(
+        {x: y for x, y in manifest.noted.items() if x in LoadOptions.model_fields}
+    )
+    source = source or manifest.source
     with _file_faults_as_input_errors():
-        return [entry.load() for entry in chosen]
+        found = _by_id(source, options.loader)
+        tasks = _finished([entry.load() for name, entry in found.items() if name in ids], options)
+    return _gradable(source, tasks)
+
+
+def chosen_tasks(source: str, options: TaskOptions) -> tuple[list[Entry], list[LoadedTask]]:
+    with _file_faults_as_input_errors():
+        found = _by_id(source, options.loader)
+        manifest = read_manifest(Path(options.tiers)) if options.tiers else None
+        if manifest and found.keys().isdisjoint(manifest.tiers | manifest.labels):
+            raise InputError(
+                f"{options.tiers}: none of its ids is in {source}. Was it made for another task set?"
+            )
+
+        def load(name: str) -> LoadedTask:
+            loaded = found[name].load()
+            if not manifest:
+                return loaded
+            labels = loaded.task.labels | manifest.labels.get(name, {})
+            return loaded.changed(tier=manifest.tiers.get(name, UNTIERED), labels=labels)
+
+        ids = options.choose(source, found, lambda name: ((task := load(name).task).tier, task.repo))
+        if sum(found[name].size for name in ids) > MAX_FILE_BYTES:
+            raise InputError(
+                f"{source}: these {len(ids):,} rows are over the limit of {MAX_FILE_BYTES // 2**20:,} MiB. "
+                "Choose fewer, with --sample, --shard or --only."
+            )
+        return [found[name] for name in ids], _finished(list(map(load, ids)), options)
 
 
 def missing_scripts(tasks: Sequence[LoadedTask]) -> str | None:
@@ -64,17 +76,25 @@ def missing_scripts(tasks: Sequence[LoadedTask]) -> str | None:
     )
 
 
-def suggestion(typed: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(typed[:200], [name for name in known if len(name) <= 200], 1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+def _finished(tasks: list[LoadedTask], options: LoadOptions) -> list[LoadedTask]:
+    if any(local_folder(each.task.environment) for each in tasks):
+        from probe_resume.pipeline.tasks.withholding import Withholder  # it needs numpy
+
+        tasks = list(map(Withholder().apply, tasks))
+    return with_template(tasks, options.image_template) if options.image_template else tasks
 
 
-def _by_id(source: str) -> dict[str, Entry]:
+def _gradable(source: str, tasks: list[LoadedTask]) -> list[LoadedTask]:
+    if problem := missing_scripts(tasks):
+        raise InputError(f"{source}: {problem}")
+    return tasks
+
+
+def _by_id(source: str, loader: str) -> dict[str, Entry]:
     found: dict[str, Entry] = {}
-    with _file_faults_as_input_errors():
-        for entry in entries(source):
-            if (first := found.setdefault(entry.instance_id, entry)) is not entry:
-                raise InputError(f"{entry.place}: duplicate id {entry.instance_id!r}, also at {first.place}")
+    for entry in entries(source, loader):
+        if (first := found.setdefault(entry.instance_id, entry)) is not entry:
+            raise InputError(f"{entry.place}: duplicate id {entry.instance_id!r}, also at {first.place}")
     if not found:
         raise InputError(f"{source}: holds no tasks")
     return found
@@ -86,13 +106,3 @@ def _file_faults_as_input_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
-
-
-def _kept(source: str, found: dict[str, Entry], only: Sequence[str]) -> list[Entry]:
-    for name in only:
-        if name not in found:
-            raise InputError(
-                f"{source}: no task has the id {name!r} given to --only.{suggestion(name, found)}"
-            )
-    wanted = set(only) or found
-    return [entry for name, entry in found.items() if name in wanted]

@@ -16,8 +16,9 @@ class LoadedTask(Plain):
     task: Task
     key: Annotated[AnswerKey, Field(discriminator="kind")]
 
-    def in_tier(self, tier: str) -> "LoadedTask":
-        return LoadedTask(task=self.task.model_copy(update={"tier": tier}), key=self.key)
+    def changed(self, **fields: object) -> "LoadedTask":
+        """With these fields of the task replaced."""
+        return LoadedTask(task=self.task.model_copy(update=fields), key=self.key)
 
     def in_environment(self, environment: Environment) -> "LoadedTask":
-        return LoadedTask(task=self.task.model_copy(update={"environment": environment}), key=self.key)
+        return self.changed(environment=environment)

@@ -1,4 +1,4 @@
-"""A task set's ids, tiers and exclusions. It holds no answer, so it can be published."""
+"""A task set's ids, tiers, labels and exclusions. It holds no answer, so it can be published."""
 
 import hashlib
 from collections.abc import Collection
@@ -8,9 +8,11 @@ from typing import Literal
 from pydantic import ValidationError
 
 from probe_resume.pipeline.core.errors import ExclusionReason, InputError
+from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import Plain
+from probe_resume.pipeline.core.text import read_text
 from probe_resume.pipeline.tasks.columns import Word, explain
-from probe_resume.pipeline.tasks.files import read_text
+from probe_resume.pipeline.tasks.labels import Labels
 
 
 class Exclusion(Plain):
@@ -34,9 +36,10 @@ class Provenance(Plain):
 
 
 class TaskManifest(Plain):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # 2 added labels
     provenance: Provenance = Provenance()
     tiers: dict[str, Word]  # by id
+    labels: dict[str, Labels] = {}  # by id
     excluded: dict[str, Exclusion] = {}
 
 
@@ -52,7 +55,7 @@ def read_manifest(path: Path) -> TaskManifest:
 def write_manifest(manifest: TaskManifest, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        write_whole(path, f"{manifest.model_dump_json(indent=2)}\n".encode())
     except OSError as error:
         raise InputError(f"Cannot write the manifest {path}: {error.strerror}") from None
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.plain import Plain
-from probe_resume.pipeline.tasks.columns import Bytes, Columns, Word, by_column, is_blank
-from probe_resume.pipeline.tasks.files import read_rows, stem
-from probe_resume.pipeline.tasks.load import suggestion
+from probe_resume.pipeline.tasks.columns import Bytes, Columns, Word, is_blank
+from probe_resume.pipeline.tasks.files import by_column, read_rows, stem
 from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.tasks.selection import suggestion
 
 
 class Prediction(Plain):
@@ -25,9 +25,9 @@ class _Row(Columns):
     model: Word | None = None
 
 
-def load_predictions(path: Path, tasks: Sequence[LoadedTask], only: Sequence[str] = ()) -> list[Prediction]:
-    """One for each task and model in the file. With `only`, rows of other tasks are passed over."""
-    known, wanted = {loaded.task.instance_id for loaded in tasks}, set(only)
+def load_predictions(path: Path, tasks: Sequence[LoadedTask], narrowed: bool = False) -> list[Prediction]:
+    """One for each task and model in the file. With `narrowed`, rows of other tasks are passed over."""
+    known = {loaded.task.instance_id for loaded in tasks}
     found: dict[tuple[str, str], tuple[str, Prediction]] = {}
     places_by_naming: dict[bool, str] = {}
     for place, cells in read_rows(path):
@@ -46,7 +46,7 @@ def load_predictions(path: Path, tasks: Sequence[LoadedTask], only: Sequence[str
                 f"{places_by_naming[False]}: no `model_name_or_path`, though other rows have one"
             )
         name, model = row.instance_id, named or stem(path)
-        if wanted and name not in wanted:
+        if narrowed and name not in known:
             continue
         if name not in known:
             raise InputError(
@@ -63,5 +63,5 @@ def load_predictions(path: Path, tasks: Sequence[LoadedTask], only: Sequence[str
                 "Keep one, or give them different model names."
             )
     if not found:
-        raise InputError(f"{path}: holds no predictions{' for the tasks given to --only' if only else ''}")
+        raise InputError(f"{path}: holds no predictions{' for the chosen tasks' if narrowed else ''}")
     return [prediction for _, prediction in found.values()]

@@ -8,13 +8,12 @@ from pathlib import Path
 from probe_resume.graders.answer_key import ProTests
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import ImageEnvironment, image_from
-from probe_resume.pipeline.tasks.columns import Names, Statement, Word, by_column, unix_script
-from probe_resume.pipeline.tasks.difficulty import tier_of
-from probe_resume.pipeline.tasks.files import Row, read_bytes
+from probe_resume.pipeline.tasks.columns import Identified, Names, Statement, Word, unix_script
+from probe_resume.pipeline.tasks.files import Row, by_column, read_bytes
 from probe_resume.pipeline.tasks.harbor import harbor_task
+from probe_resume.pipeline.tasks.labels import row_labels
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.swebench import PatchRow
-from probe_resume.pipeline.tasks.task import Task
+from probe_resume.pipeline.tasks.rows import PatchRow
 
 CHECKOUT_VARIABLE = "PROBE_RESUME_PRO_CHECKOUT"
 GET_CHECKOUT = (
@@ -33,8 +32,7 @@ class _Row(PatchRow):
     dockerhub_tag: Word | None = None
 
 
-def is_pro(cells: Row) -> bool:
-    columns = by_column(cells)
+def is_pro(columns: Row) -> bool:
     return any(columns.get(name) for name in ("before_repo_set_cmd", "dockerhub_tag")) or _is_v2(columns)
 
 
@@ -44,11 +42,14 @@ def _is_v2(columns: Row) -> bool:
     return in_folder or "swe-bench_pro-v2" in str(columns.get("docker_image"))
 
 
-def pro_task(place: str, instance_id: str, cells: Row, folder: Path) -> LoadedTask:
+def pro_task(place: str, cells: Row, folder: Path) -> LoadedTask:
     """Scripts that cannot be found are left empty, since listing tasks does not need them."""
+    instance_id = Identified.read(place, cells).instance_id
     if _is_v2(by_column(cells)):
         if task_folder := _in_checkout(folder, "v2/tasks", instance_id):
-            return harbor_task(task_folder)
+            loaded = harbor_task(task_folder)
+            labels = loaded.task.labels | row_labels(cells)
+            return loaded.changed(repo=by_column(cells).get("repo") or loaded.task.repo, labels=labels)
         raise InputError(
             f"{place}: a SWE-bench Pro V2 row, which cannot be graded without its Harbor task folder, "
             f"v2/tasks/{instance_id}. {GET_CHECKOUT} For version 1, use ScaleAI/SWE-bench_Pro:v1:test."
@@ -57,17 +58,13 @@ def pro_task(place: str, instance_id: str, cells: Row, folder: Path) -> LoadedTa
     scripts = _in_checkout(folder, "run_scripts", instance_id)
     image = row.image or f"jefzda/sweap-images:{row.dockerhub_tag or _tag(place, row)}"
     commit = shlex.quote(row.base_commit)
+    environment = ImageEnvironment(
+        image=image_from(folder, image),
+        workdir="/app",
+        start_script=f"git reset -q --hard {commit} && git checkout -q {commit}",
+    )
     return LoadedTask(
-        task=Task(
-            instance_id=row.instance_id,
-            statement=_statement(row),
-            tier=tier_of(row.tier, row.difficulty),
-            environment=ImageEnvironment(
-                image=image_from(folder, image),
-                workdir="/app",
-                start_script=f"git reset -q --hard {commit} && git checkout -q {commit}",
-            ),
-        ),
+        task=row.task(environment, _statement(row)),
         key=ProTests(
             reference_patch=row.patch,
             test_patch=row.test_patch,

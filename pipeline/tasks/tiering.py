@@ -1,24 +1,24 @@
-"""Ways to put tasks in tiers. Each leaves out the tasks that it knows nothing about."""
+"""Ways to give tasks tiers and labels. Each leaves out the tasks that it knows nothing about."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from pydantic import TypeAdapter, ValidationError
 from unidiff import PatchSet, UnidiffParseError
 
 from probe_resume.graders.answer_key import HarborVerifier, Unsupported
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.tasks.columns import is_blank
-from probe_resume.pipeline.tasks.difficulty import tier_of
-from probe_resume.pipeline.tasks.files import column_name
-from probe_resume.pipeline.tasks.id_lists import read_ids
+from probe_resume.pipeline.runs.results import read_results
+from probe_resume.pipeline.tasks.columns import Columns, Identified, Names, Word, explain, is_blank
+from probe_resume.pipeline.tasks.files import Row, by_column, column_name, read_ids, read_rows, stem
+from probe_resume.pipeline.tasks.labels import Labels, is_label, tier_of
 from probe_resume.pipeline.tasks.listing import exclusion
-from probe_resume.pipeline.tasks.load import suggestion
 from probe_resume.pipeline.tasks.loaded import UNTIERED, LoadedTask
 from probe_resume.pipeline.tasks.manifest import Provenance, SourceFile, TaskManifest, sha256_of
-from probe_resume.pipeline.tasks.released import read_attempts, result_files
+from probe_resume.pipeline.tasks.selection import suggestion
 from probe_resume.pipeline.tasks.sources import Entry, public_name
 
 _ROUNDING = 1e-9  # so that a share exactly on a threshold reaches it
@@ -30,11 +30,13 @@ class Tiering:
     provenance: Provenance
 
 
-def manifest_of(source: str, tasks: Sequence[LoadedTask], steps: Sequence[Tiering]) -> TaskManifest:
+def manifest_of(
+    source: str, tasks: Sequence[LoadedTask], steps: Sequence[Tiering], labels: Mapping[str, Labels]
+) -> TaskManifest:
     """Later steps override earlier ones."""
     assigned = {name: tier for step in steps for name, tier in step.tiers.items()}
     ids = [each.task.instance_id for each in tasks]
-    if steps[0].tiers.keys().isdisjoint(ids):
+    if steps[0].tiers.keys().isdisjoint(ids) and not (labels and steps[0].provenance.method == "rows"):
         raise InputError(f"No task of {source} gets a tier by this rule. {steps[0].provenance.rule}")
     return TaskManifest(
         provenance=Provenance(
@@ -44,6 +46,7 @@ def manifest_of(source: str, tasks: Sequence[LoadedTask], steps: Sequence[Tierin
             sources=tuple(file for step in steps for file in step.provenance.sources),
         ),
         tiers={name: assigned.get(name, UNTIERED) for name in ids},
+        labels={name: labels[name] for name in ids if labels.get(name)},
         excluded={each.task.instance_id: why for each in tasks if (why := exclusion(each))},
     )
 
@@ -58,9 +61,9 @@ def from_results(paths: Sequence[Path], easy_from: float, medium_from: float, mi
         raise InputError("The thresholds are shares: 0 <= --medium-from <= --easy-from <= 1.")
     verdicts: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     sources = []
-    for path in result_files(paths):
+    for path in _result_files(paths):
         models = set()
-        for attempt in read_attempts(path):
+        for attempt in _read_attempts(path):
             verdicts[attempt.instance_id][attempt.model].append(attempt.solved)
             models.add(attempt.model)
         if not models:
@@ -96,19 +99,46 @@ def from_lists(lists: Sequence[tuple[str, Path]], tasks: Sequence[LoadedTask], r
 
 
 def from_column(entries: Sequence[Entry], column: str) -> Tiering:
-    rows = {entry.instance_id: entry.columns() for entry in entries}
-    known, wanted = {name for row in rows.values() for name in row}, column_name(column)
+    tiers = {name: tier_of(None, cell) for name, cell in _column(entries, column).items()}
+    return Tiering(tiers, Provenance(method="column", rule=f"The column `{column}`."))
+
+
+def labels_of(entries: Sequence[Entry], columns: Sequence[str], files: Sequence[Path]) -> dict[str, Labels]:
+    """From the tasks' own `columns`, and from `files` of rows with an id and a column for each label."""
+    labels: dict[str, Labels] = defaultdict(dict)
+    for column in columns:
+        for name, cell in _column(entries, column).items():
+            labels[name][column_name(column)] = cell
+    for path in files:
+        found: dict[str, Labels] = {}
+        for place, row in read_rows(path):
+            cells = {name: cell for name, cell in by_column(row).items() if not is_blank(cell)}
+            name = Identified.read(place, cells).instance_id
+            own = {key: _label(place, key, cell) for key, cell in cells.items() if key != "instance_id"}
+            if found.setdefault(name, own) != own:
+                raise InputError(f"{place}: {name!r} has other labels in an earlier row")
+            labels[name] |= own
+        if not any(found.get(entry.instance_id) for entry in entries):
+            raise InputError(f"{path}: has no label for any task of the task set")
+    return labels
+
+
+def _column(entries: Sequence[Entry], column: str) -> dict[str, str]:
+    wanted, known, cells = column_name(column), set[str](), {}
+    for entry in entries:
+        known.update(row := entry.columns())
+        if not is_blank(cell := row.get(wanted)):
+            cells[entry.instance_id] = _label(entry.place, column, cell)
     if wanted not in known:
         raise InputError(f"No task has the column {column!r}.{suggestion(wanted, known)}")
-    tiers = {}
-    for entry in entries:
-        cell = rows[entry.instance_id].get(wanted)
-        # Whatever the column holds is published in the manifest, so it must be a label and no more.
-        if isinstance(cell, list | dict | bytes) or len(str(cell)) > 40 or "\n" in str(cell).strip():
-            raise InputError(f"{entry.place}: `{column}` is not a short label that could name a tier")
-        if not is_blank(cell):
-            tiers[entry.instance_id] = tier_of(None, str(cell))
-    return Tiering(tiers, Provenance(method="column", rule=f"The column `{column}`."))
+    return cells
+
+
+def _label(place: str, column: str, cell: object) -> str:
+    """Whatever the cell holds is published in the manifest, so it must be a label and no more."""
+    if not is_label(cell):
+        raise InputError(f"{place}: `{column}` is not a short label of one line")
+    return str(cell).strip()
 
 
 def from_patch_size(tasks: Sequence[LoadedTask], easy_lines: int, medium_lines: int) -> Tiering:
@@ -139,3 +169,77 @@ def _changed_lines(loaded: LoadedTask) -> int:
     except UnidiffParseError:
         return 0
     return sum(diff.added + diff.removed for diff in diffs)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """One of other models' published results."""
+
+    model: str
+    instance_id: str
+    solved: bool
+
+
+class _AttemptRow(Columns):
+    instance_id: Word
+    resolved: bool
+    model: Word | None = None
+
+
+class _Summary(Columns):
+    """The SWE-bench harness's. Its errors and the tasks that it was not given are no failures."""
+
+    resolved_ids: Names
+    unresolved_ids: Names
+    empty_patch_ids: Names = ()
+
+
+def _result_files(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for its results.jsonl, or else for the JSON files in it."""
+    found: list[Path] = []
+    for path in paths:
+        inside = list(path.glob("results.jsonl")) or sorted(path.glob("*.json*"))
+        if path.is_dir() and not inside:
+            raise InputError(f"{path}: holds no results")
+        found += inside or [path]
+    return list({path.resolve(): path for path in found}.values())
+
+
+def _read_attempts(path: Path) -> Iterator[_Attempt]:
+    # SWE-bench Pro gives every model's file the same name, in a folder named after the model.
+    model = path.absolute().parent.name if stem(path) == "eval_results" else stem(path)
+    for place, row in read_rows(path):
+        columns = by_column(row)
+        if "outcome" in columns:
+            yield from _own_results(path)
+            return
+        if "instance_id" in columns:
+            attempt = _AttemptRow.read(place, row)
+            yield _Attempt(attempt.model or model, attempt.instance_id, attempt.resolved)
+        elif "resolved_ids" in columns:
+            yield from _summarised(place, row, model)
+        else:
+            yield from _keyed(place, row, model)
+
+
+def _own_results(path: Path) -> Iterator[_Attempt]:
+    for result in read_results(path):
+        if result.outcome in ("resolved", "unresolved") and result.model != "gold":
+            yield _Attempt(result.model, result.instance_id, result.outcome == "resolved")
+
+
+def _summarised(place: str, row: Row, file_stem: str) -> Iterator[_Attempt]:
+    summary = _Summary.read(place, row)
+    model = file_stem.rsplit(".", 1)[0].replace("__", "/")  # the file is named MODEL.RUN_ID.json
+    for name in dict.fromkeys((*summary.unresolved_ids, *summary.empty_patch_ids)):
+        yield _Attempt(model, name, False)
+    for name in summary.resolved_ids:
+        yield _Attempt(model, name, True)
+
+
+def _keyed(place: str, row: Row, model: str) -> Iterator[_Attempt]:
+    try:
+        verdicts = TypeAdapter(dict[str, bool | None]).validate_python(row)
+    except ValidationError as error:
+        raise InputError(f"{place}: expected true or false for each task id ({explain(error)})") from None
+    return (_Attempt(model, name.strip(), solved) for name, solved in verdicts.items() if solved is not None)

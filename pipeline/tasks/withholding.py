@@ -17,8 +17,7 @@ from probe_resume.pipeline.environments.folders import folder_paths, left_out_of
 from probe_resume.pipeline.environments.line_index import Contents, LineIndex
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
 from probe_resume.pipeline.tasks.answer_lines import Addition, Holder, additions, holders
-from probe_resume.pipeline.tasks.columns import by_column
-from probe_resume.pipeline.tasks.files import GZIP_MAGIC, PARQUET_MAGIC, read_rows
+from probe_resume.pipeline.tasks.files import GZIP_MAGIC, PARQUET_MAGIC, by_column, read_rows
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
 # A file's name and its first hunk's header. They read the same in a diff, a JSON string and source code.

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.files import replacing
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
 from probe_resume.pipeline.tasks.columns import explain
 from probe_resume.pipeline.tasks.files import Row
@@ -16,10 +17,10 @@ from probe_resume.pipeline.tasks.loaded import LoadedTask
 def write_task_set(tasks: Sequence[LoadedTask], path: Path) -> None:
     """Paths in it are absolute, so the file can be moved. It holds the answers."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8") as file:
+    with replacing(path) as file:
         for loaded in tasks:
             row = loaded.task.model_dump(mode="json") | {"answer_key": loaded.key.model_dump(mode="json")}
-            file.write(json.dumps(row) + "\n")
+            file.write(json.dumps(row).encode() + b"\n")
 
 
 def written_task(place: str, row: Row, folder: Path) -> LoadedTask:

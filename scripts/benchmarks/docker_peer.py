@@ -31,6 +31,7 @@ from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.load import load_tasks
+from probe_resume.pipeline.tasks.selection import TaskOptions
 
 # The shape of SWE-bench's own scripts, without their conda and `pip install` steps.
 EVAL_SCRIPT = """#!/bin/bash
@@ -63,7 +64,7 @@ def image_rows(source: Path, base_image: str) -> list[Row]:
     settings = SandboxSettings(backend="docker", base_image=base_image)
     made = []
     with open_backend(settings) as backend, closing(docker.from_env()) as client:
-        for loaded in load_tasks(str(source), SIX_TASKS):
+        for loaded in load_tasks(str(source), TaskOptions(only=SIX_TASKS)):
             row = rows[loaded.task.instance_id]
             image = f"probe-resume-peer:{row['instance_id']}"
             with prepare(loaded.task.environment, backend) as prepared, prepared.initial.fork() as sandbox:

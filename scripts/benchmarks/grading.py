@@ -12,6 +12,7 @@ from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.load import load_tasks
+from probe_resume.pipeline.tasks.selection import TaskOptions
 
 ROUNDS = 7
 
@@ -28,7 +29,7 @@ def main(tasks: str) -> None:
     with ExitStack() as held:
         # "Bare" still has no network: the command alone, in a shell that is already running.
         backend, bare = held.enter_context(open_backend(SandboxSettings(backend="local"))), []
-        for loaded in load_tasks(tasks, SIX_TASKS):
+        for loaded in load_tasks(tasks, TaskOptions(only=SIX_TASKS)):
             prepared, key = held.enter_context(prepare(loaded.task.environment, backend)), loaded.key
             grader = key.grader(prepared.base, prepared.initial, 600)
             files = {

@@ -14,6 +14,7 @@ from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.load import load_tasks
+from probe_resume.pipeline.tasks.selection import TaskOptions
 
 ROUNDS = 15
 SETTLE_SECONDS = 0.1  # deletion goes on in the background, and a claim is not made in the instant of a write
@@ -88,7 +89,7 @@ def peer_command(engine: docker.DockerClient, image: str) -> float:
 
 
 def main(tasks: str) -> None:
-    [django] = load_tasks(tasks, SIX_TASKS[:1])
+    [django] = load_tasks(tasks, TaskOptions(only=SIX_TASKS[:1]))
     base_image, engine = os.environ["PROBE_RESUME_TEST_BASE_IMAGE"], docker.from_env()
     with (
         open_backend(SandboxSettings(backend="docker", base_image=base_image)) as in_docker,

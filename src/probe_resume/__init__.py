@@ -17,22 +17,48 @@ if TYPE_CHECKING:
     )
     from probe_resume.pipeline.agents.models.settings import ModelSettings
     from probe_resume.pipeline.agents.python_actor import Job
-    from probe_resume.pipeline.api import OpenTask, grade, load, open_task, regrade, report, run, validate
+    from probe_resume.pipeline.api import (
+        OpenTask,
+        grade,
+        load,
+        open_task,
+        read_rows,
+        regrade,
+        report,
+        run,
+        validate,
+    )
     from probe_resume.pipeline.batch.batch import Batch
-    from probe_resume.pipeline.core.errors import InputError, Ungradable
+    from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
     from probe_resume.pipeline.core.records import Grade, Result
+    from probe_resume.pipeline.environments.spec import BuiltEnvironment, ImageEnvironment
     from probe_resume.pipeline.runs.results import read_results
-    from probe_resume.pipeline.sandbox.interface import CommandResult, Sandbox, Shell, Snapshot, Wrecked
+    from probe_resume.pipeline.sandbox.interface import (
+        Backend,
+        CommandResult,
+        Entry,
+        Sandbox,
+        Shell,
+        Snapshot,
+        TooLarge,
+        Wrecked,
+    )
+    from probe_resume.pipeline.sandbox.settings import SandboxSettings
     from probe_resume.pipeline.tasks.task import Task
 
 __version__ = "0.1.0"
 __all__ = [
     "Actor",
+    "Backend",
     "Batch",
+    "BuiltEnvironment",
     "CommandResult",
     "ContextOverflow",
+    "Entry",
     "GaveUp",
     "Grade",
+    "HarnessFault",
+    "ImageEnvironment",
     "InputError",
     "Job",
     "Message",
@@ -43,10 +69,12 @@ __all__ = [
     "Reply",
     "Result",
     "Sandbox",
+    "SandboxSettings",
     "Shell",
     "Snapshot",
     "Task",
     "Tokens",
+    "TooLarge",
     "Tool",
     "ToolCall",
     "Ungradable",
@@ -55,6 +83,7 @@ __all__ = [
     "load",
     "open_task",
     "read_results",
+    "read_rows",
     "regrade",
     "report",
     "run",
@@ -76,13 +105,24 @@ _HOMES = {
     ),
     "agents.models.settings": ("ModelSettings",),
     "agents.python_actor": ("Job",),
-    "api": ("OpenTask", "grade", "load", "open_task", "regrade", "report", "run", "validate"),
+    "api": ("OpenTask", "grade", "load", "open_task", "read_rows", "regrade", "report", "run", "validate"),
     "batch.batch": ("Batch",),
     "runs.results": ("read_results",),
-    "core.errors": ("InputError", "Ungradable"),
+    "core.errors": ("HarnessFault", "InputError", "Ungradable"),
     "core.records": ("Grade", "Result"),
     "tasks.task": ("Task",),
-    "sandbox.interface": ("CommandResult", "Sandbox", "Shell", "Snapshot", "Wrecked"),
+    "sandbox.interface": (
+        "Backend",
+        "CommandResult",
+        "Entry",
+        "Sandbox",
+        "Shell",
+        "Snapshot",
+        "TooLarge",
+        "Wrecked",
+    ),
+    "sandbox.settings": ("SandboxSettings",),
+    "environments.spec": ("BuiltEnvironment", "ImageEnvironment"),
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name

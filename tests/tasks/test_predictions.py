@@ -5,6 +5,7 @@ import pytest
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.load import load_tasks
 from probe_resume.pipeline.tasks.predictions import load_predictions
+from probe_resume.pipeline.tasks.selection import TaskOptions
 from support.task_rows import environment_row, write_rows
 
 ROWS = [
@@ -19,7 +20,7 @@ def read(tmp_path):
 
     def read(content, only=()):
         (tmp_path / "mine.txt").write_text(content if isinstance(content, str) else json.dumps(content))
-        found = load_predictions(tmp_path / "mine.txt", load_tasks(tasks, only), only)
+        found = load_predictions(tmp_path / "mine.txt", load_tasks(tasks, TaskOptions(only=only)), bool(only))
         return [(each.instance_id, each.model, each.patch) for each in found]
 
     return read

@@ -45,6 +45,33 @@ def test_tier(load, columns, tier):
     assert load(environment_row(**columns)).task.tier == tier
 
 
+@pytest.mark.parametrize("created", ["2021-05-01T03:28:27Z", "2021-05-01 03:28:27", 1619839707000])
+def test_labels_are_known_columns_and_the_rows_own(load, created):
+    columns = {"Language": "go", "version": 1.5, "fix_commit": "f00d", "labels": '{"Team": "a", "b": null}'}
+    task = load(environment_row(repo="acme/shop", difficulty=None, created_at=created, **columns)).task
+    assert task.repo == "acme/shop"
+    assert task.labels == {
+        "language": "go",
+        "version": "1.5",
+        "date": "2021-05-01",
+        "year": "2021",
+        "team": "a",
+    }
+    assert load(environment_row(difficulty=None, labels=["bug"], created_at="01/02/2024")).task.labels == {}
+
+
+def test_labels_of_a_harbor_task(tmp_path):
+    metadata = """[metadata]
+        category = "games"
+        minutes = 5
+        tags = ["a"]
+        solution_explanation = "Play e4"
+        repository_url = "https://user:token@host.example/acme/shop.git"
+    """
+    [loaded] = load_tasks(str(harbor_folder(tmp_path, metadata)))
+    assert (loaded.task.repo, loaded.task.labels) == ("acme/shop", {"category": "games", "minutes": "5"})
+
+
 @pytest.mark.parametrize("make", [environment_row, older_row, pro_row])
 def test_the_task_holds_nothing_of_the_answer(load, tmp_path, make):
     pro_scripts(tmp_path)
@@ -85,7 +112,7 @@ def test_an_older_row_in_another_language_says_what_to_use(load):
 
 def test_an_image_of_ones_own(load):
     loaded = load(older_row(repo=None, image="shop:1", test_command="pytest"))
-    assert (loaded.task.environment.image, loaded.task.environment.shell_setup) == ("shop:1", "")
+    assert loaded.task.environment.image == "shop:1"
     assert (loaded.key.test_command, loaded.key.eval_script) == ("pytest", None)
 
 

@@ -1,9 +1,13 @@
 """What TASKS names: a file, a data set, or a slip."""
 
+import json
 import os
+import re
 import socket
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pyarrow
 import pyarrow.parquet
@@ -11,7 +15,7 @@ import pytest
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.load import load_tasks
-from support.task_rows import environment_row, write_rows
+from support.task_rows import environment_row, older_row, write_rows
 
 CARD = """---
 configs:
@@ -21,6 +25,7 @@ configs:
   data_files: [{split: only, path: data/small.parquet}]
 ---
 """
+NEEDS_NO_SANDBOX = {"image_assets": {"patch": ["logo.png"]}}  # so it is excluded on loading
 LOAD_EACH = """
 import sys
 from probe_resume.pipeline.core.errors import InputError
@@ -31,16 +36,6 @@ for source in sys.argv[1:]:
     except InputError as problem:
         print(problem)
 """
-
-
-def test_only_keeps_the_files_order_and_names_a_slip(tmp_path):
-    path = write_rows(tmp_path / "t.jsonl", *map(environment_row, ["shop-1", "shop-2", "cart-30"]))
-    assert [each.task.instance_id for each in load_tasks(path, ["cart-30", "shop-1"])] == [
-        "shop-1",
-        "cart-30",
-    ]
-    with pytest.raises(InputError, match=r"no task has the id 'cart-3' .*Did you mean 'cart-30'"):
-        load_tasks(path, ["cart-3"])
 
 
 def test_the_starter_set_is_found_from_any_folder(tmp_path, monkeypatch):
@@ -83,6 +78,59 @@ def test_data_sets(tmp_path):
     assert shown[:3] == ["from-test", "from-dev", "from-small"]
     assert "Name one of dev, test" in shown[3]
     assert shown[4].startswith("acme/tasks: no such file or folder, and the Hub failed")
+
+
+class Hub(BaseHTTPRequestHandler):
+    """One data set with two commits. `main` is the one that the server's `head` names."""
+
+    def do_HEAD(self):
+        self.answer()
+
+    def do_GET(self):
+        self.wfile.write(self.answer())
+
+    def answer(self):
+        named = re.search(r"[ab]{40}", self.path)
+        commit = named[0] if named else self.server.head
+        body = json.dumps(older_row(instance_id=f"from-{commit[0]}", **NEEDS_NO_SANDBOX)).encode()
+        if "/tree/" in self.path:
+            body = json.dumps(
+                [{"type": "file", "path": "test.jsonl", "size": len(body), "oid": commit}]
+            ).encode()
+        elif self.path.startswith("/api/"):
+            about = {"id": "acme/tasks", "sha": commit, "siblings": [{"rfilename": "test.jsonl"}]}
+            body = json.dumps(about).encode()
+        self.send_response(200)
+        for name, value in {"X-Repo-Commit": commit, "ETag": commit, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.slow
+def test_a_run_keeps_the_hubs_commit_when_the_data_set_moves_on(tmp_path, cli):
+    def validate(out, source="acme/tasks", **more):
+        settings = {"HF_HOME": str(tmp_path / "hf"), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        done = cli("validate", source, "--out", tmp_path / out, env=settings | more)
+        assert done.returncode == 0, done.stderr
+        manifest = json.loads((tmp_path / out / "manifest.json").read_text())
+        return manifest["source"], list(manifest["tasks"])
+
+    first, second = ((f"acme/tasks@{letter * 40}", [f"from-{letter}"]) for letter in "ab")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        try:
+            hub.head = "a" * 40
+            assert validate("one") == first
+            hub.head = "b" * 40
+            assert validate("one") == first
+            assert validate("two") == second
+        finally:
+            hub.shutdown()
+    assert validate("offline", first[0], HF_HUB_OFFLINE="1") == first
 
 
 def test_bad_input_is_one_message_and_status_2(tmp_path, cli):

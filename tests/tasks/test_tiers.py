@@ -10,6 +10,7 @@ from probe_resume.pipeline.cli.tiers import tiers
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.load import load_tasks
 from probe_resume.pipeline.tasks.manifest import read_manifest, refuse_circular
+from probe_resume.pipeline.tasks.selection import TaskOptions
 from support.task_rows import environment_row, write_files, write_rows
 
 
@@ -35,7 +36,9 @@ def source(tmp_path):
 def make(source, tmp_path):
     def make(**options):
         tiers(source, tmp_path / "tiers.json", **options)
-        return " ".join(each.task.tier for each in load_tasks(source, tiers=tmp_path / "tiers.json"))
+        return " ".join(
+            each.task.tier for each in load_tasks(source, TaskOptions(tiers=tmp_path / "tiers.json"))
+        )
 
     return make
 
@@ -83,6 +86,15 @@ def test_a_column_must_be_a_label(make):
         make(column="sizes")
 
 
+def test_labels_come_from_columns_and_files(make, source, tmp_path):
+    write_files(tmp_path, {"kinds.csv": "Instance ID;Verifier Kind\na;read\nb;\nz;run\n"})
+    assert make(label=["Size"], labels=[tmp_path / "kinds.csv"]) == "untiered untiered untiered untiered"
+    labels = [each.task.labels for each in load_tasks(source, TaskOptions(tiers=tmp_path / "tiers.json"))]
+    assert labels == [{"size": "10", "verifier_kind": "read"}, {"size": "11"}, {"size": "51"}, {}]
+    with pytest.raises(InputError, match="not a short label"):
+        make(labels=[tmp_path / "tasks.jsonl"])
+
+
 def test_patch_size_is_the_last_resort_and_says_so(make, capsys):
     assert make() == "easy medium hard untiered"
     assert "last resort" in capsys.readouterr().out
@@ -110,7 +122,7 @@ def test_files_of_another_task_set_are_refused(make, source, tmp_path):
     with pytest.raises(InputError, match="No task of"):
         make(results=[tmp_path / "other.json"])
     with pytest.raises(InputError, match="none of its ids"):
-        load_tasks(source, tiers=tmp_path / "manifest.json")
+        load_tasks(source, TaskOptions(tiers=tmp_path / "manifest.json"))
 
 
 def test_out_never_replaces_a_task_file(source, tmp_path):

@@ -1,7 +1,6 @@
 """A command-line agent as its TOML file describes it."""
 
 import hashlib
-import tomllib
 from functools import cache
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +10,9 @@ from pydantic import StringConstraints, ValidationError
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.plain import Plain, digest
+from probe_resume.pipeline.core.text import read_toml
 
 PRESETS = Path(__file__).with_name("presets")
-MAX_SPEC_BYTES = 2**20
 
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 
@@ -52,14 +51,10 @@ def load_spec(agent: str) -> AgentSpec:
             "a TOML file of commands, or a Python object as module:attribute."
         )
     try:
-        if path.stat().st_size > MAX_SPEC_BYTES:
-            raise ValueError(f"it is over {MAX_SPEC_BYTES} bytes")
-        spec = AgentSpec.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        spec = AgentSpec.model_validate(read_toml(path))
     except ValidationError as error:
         problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         raise InputError(f"{path}: {problems}. The keys are {', '.join(AgentSpec.model_fields)}.") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read as TOML in UTF-8: {error}") from None
     files = {name: path.parent / user_path(source) for name, source in spec.files.items()}
     return spec.model_copy(update={"files": files})
 

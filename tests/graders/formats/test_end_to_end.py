@@ -7,7 +7,6 @@ import pytest
 
 from probe_resume.pipeline.agents.models.scripted import Call, ScriptedServer
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
-from probe_resume.pipeline.tasks.older_rows import public_image
 from support.lookalike_files import CANARIES, FUTURE
 from support.shop import MEND, shop_row, write_shop
 from support.shop_agents import SUBMIT, bash, rows, turn
@@ -64,7 +63,7 @@ def lookalike(request, lookalikes, engine, tmp_path):
         return getattr(lookalikes, request.param)()
     current = lookalikes.swebench()
     name = f"pallets__flask-{current.image.rpartition(':')[2]}"
-    engine.images.get(current.image).tag(public_image(name))
+    engine.images.get(current.image).tag(f"swebench/sweb.eval.x86_64.{name.replace('__', '_1776_')}:latest")
     newer_columns = ("image", "eval_script", "log_parser", "eval_type")
     row = {column: cell for column, cell in current.row.items() if column not in newer_columns}
     row |= {"instance_id": name, "repo": "pallets/flask"}

@@ -1,11 +1,13 @@
 """The conformance suite's checks of isolation and snapshots, on an unpacked image."""
 
 import pytest
-from sandbox.test_conformance import TestIsolation, TestSnapshots, require_isolation
 
+from probe_resume.conformance import TestIsolation, TestSnapshots, sandbox
+from probe_resume.conformance.checks import require_isolation
 from probe_resume.pipeline.sandbox.prepare import prepare
+from probe_resume.pipeline.sandbox.settings import SandboxSettings
 
-__all__ = ["TestIsolation", "TestSnapshots"]
+__all__ = ["TestIsolation", "TestSnapshots", "sandbox"]
 
 
 @pytest.fixture(scope="module")
@@ -16,6 +18,5 @@ def start(backend, lookalikes):
 
 
 @pytest.fixture
-def sandbox(start):
-    with start.fork() as sandbox:
-        yield sandbox
+def backend_settings(cache):
+    return SandboxSettings(backend="local", cache=cache)

@@ -1,0 +1,52 @@
+"""--image-template: other names for a task set's images, for mirrors and smaller rebuilds."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from string import Formatter
+
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, ImageEnvironment, image_from
+from probe_resume.pipeline.tasks.loaded import LoadedTask
+
+_NAMES = ("image", "path", "name", "tag", "instance_id")
+FIELDS = ", ".join(f"{{{name}}}" for name in _NAMES)
+# Docker's rule: a first part with a dot or a port, or `localhost`, is a registry.
+_REFERENCE = re.compile(r"(?:(?:[^/]*[.:][^/]*|localhost)/)?([^:@]*)(?::([^@]*))?(?:@.*)?", re.S)
+
+
+def checked_template(template: str) -> str:
+    for _, name, spec, conversion in Formatter().parse(template):
+        if name is not None and (name not in _NAMES or spec or conversion):
+            raise ValueError(f"its fields can be {FIELDS}")
+    return template
+
+
+def with_template(tasks: Sequence[LoadedTask], template: str) -> list[LoadedTask]:
+    """Tasks that are built here, or that come as an archive, stay as they are."""
+    renamed, origins = [], dict[str, str]()
+    for loaded in tasks:
+        environment = loaded.task.environment
+        old = environment.image if isinstance(environment, ImageEnvironment) else None
+        if old and not old.startswith(ARCHIVE_PREFIXES):
+            new = _filled(template, old, loaded.task.instance_id)
+            if origins.setdefault(new, old) != old:
+                raise InputError(f"--image-template gives {new} for both {origins[new]} and {old}.")
+            loaded = loaded.in_environment(environment.model_copy(update={"image": new}))
+        renamed.append(loaded)
+    return renamed
+
+
+def _filled(template: str, image: str, instance_id: str) -> str:
+    parts = _REFERENCE.fullmatch(image)
+    assert parts  # every group may be empty
+    if "{instance_id}" in template and not re.fullmatch(r"\w[\w.-]*", instance_id):
+        raise InputError(f"--image-template: the id {instance_id!r} cannot be part of an image's name.")
+    filled = template.format(
+        image=image,
+        path=parts[1],
+        name=parts[1].rpartition("/")[2],
+        tag=parts[2] or "latest",
+        instance_id=instance_id.lower(),
+    )
+    return image_from(Path(), filled)

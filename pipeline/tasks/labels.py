@@ -1,0 +1,92 @@
+"""What a task says about itself: its tier, its repository and its labels.
+
+These reach results and manifests, which users publish, so nothing here may come from the answer.
+"""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from typing import Annotated
+
+from pydantic import StringConstraints
+
+from probe_resume.pipeline.tasks.columns import is_blank, structure
+from probe_resume.pipeline.tasks.files import Row, by_column
+from probe_resume.pipeline.tasks.loaded import UNTIERED
+
+MAX_LABEL_CHARS = 60
+
+_Short = Annotated[str, StringConstraints(strip_whitespace=True, max_length=MAX_LABEL_CHARS, pattern=r"^.*$")]
+Labels = dict[_Short, _Short]
+
+_DURATION = re.compile(r"(\d{1,6}(?:\.\d{1,6})?) ?(m|h)")
+# A row's other columns may hold anything, the answer included.
+_ROW_LABELS = {
+    "difficulty": "difficulty",
+    "category": "category",
+    "repo_language": "language",
+    "language": "language",
+    "version": "version",
+}
+# Keys of Harbor's [metadata] that tell of the answer, or of a person.
+_NO_LABEL = re.compile(r"solution|answer|hint|explanation|patch|commit|test|flag|secret|author|mail|url|repo")
+_OWNER_AND_NAME = re.compile(r"(?:^|[/:])([\w.-]+/[\w.-]+?)(?:\.git)?/?$")
+
+
+def tier_of(tier: str | None, difficulty: str | None) -> str:
+    """Under 15 minutes is easy, up to an hour is medium, and longer is hard. Other words name a tier."""
+    if tier:
+        return tier
+    words = " ".join((difficulty or UNTIERED).lower().split())
+    minutes = [float(count) * (60 if unit == "h" else 1) for count, unit in _DURATION.findall(words)]
+    if not minutes:
+        return words
+    longest = max(minutes)
+    if words.startswith(("<", "under", "less")):
+        longest -= 0.5
+    elif words.startswith((">", "over", "more")):
+        longest += 0.5
+    return "easy" if longest < 15 else "medium" if longest <= 60 else "hard"
+
+
+def is_label(cell: object) -> bool:
+    if is_blank(cell) or not isinstance(cell, str | int | float | date):
+        return False
+    return len(text := str(cell).strip()) <= MAX_LABEL_CHARS and "\n" not in text
+
+
+def row_labels(row: Row) -> Labels:
+    columns = by_column(row)
+    labels = {
+        name: columns.get(column) for column, name in _ROW_LABELS.items() if is_label(columns.get(column))
+    }
+    if day := _day(columns.get("created_at")):
+        labels |= {"date": day, "year": day.year}
+    with suppress(ValueError):  # some sets have a column of that name for their issues' labels
+        if isinstance(own := structure(columns.get("labels")), dict):
+            labels |= by_column({str(name): cell for name, cell in own.items()})
+    return _as_text(labels)
+
+
+def metadata_labels(metadata: Mapping[str, object]) -> Labels:
+    return _as_text({name: cell for name, cell in by_column(metadata).items() if not _NO_LABEL.search(name)})
+
+
+def metadata_repo(metadata: Mapping[str, object]) -> str | None:
+    """OWNER/NAME, also from a URL, which as a whole may hold a token."""
+    named = (str(metadata.get(key)) for key in ("repo", "repository", "repo_url", "repository_url"))
+    return next((found[1] for text in named if (found := _OWNER_AND_NAME.search(text[-200:]))), None)
+
+
+def _as_text(cells: Mapping[str, object]) -> Labels:
+    return {name: str(cell).strip() for name, cell in cells.items() if is_label(name) and is_label(cell)}
+
+
+def _day(cell: object) -> date | None:
+    """None for a date that a spreadsheet has made ambiguous, such as 01/02/2024."""
+    with suppress(ValueError):
+        if re.fullmatch(r"\d{12,13}", text := str(cell).strip()):  # pandas writes milliseconds
+            return datetime.fromtimestamp(int(text) / 1000, UTC).date()
+        return date.fromisoformat(text[:10])
+    return None

@@ -1,0 +1,40 @@
+"""What every backend must do, as pytest tests. To hold a backend to them, put this in a test file:
+
+from probe_resume.conformance import *
+
+@pytest.fixture(scope="session")
+def backend_settings(tmp_path_factory):
+    return SandboxSettings(backend="my_package:MyBackend", cache=tmp_path_factory.mktemp("cache"))
+"""
+
+import pytest
+
+pytest.register_assert_rewrite("probe_resume.conformance.checks")
+
+from probe_resume.conformance.checks import (  # noqa: E402
+    TestAbuse,
+    TestIsolation,
+    TestPreparedStates,
+    TestShell,
+    TestSnapshots,
+    checked_backend,
+    sandbox,
+    start,
+    start_environment,
+    test_closing_leaves_no_descriptor_or_thread,
+    tight_start,
+)
+
+__all__ = [
+    "TestAbuse",
+    "TestIsolation",
+    "TestPreparedStates",
+    "TestShell",
+    "TestSnapshots",
+    "checked_backend",
+    "sandbox",
+    "start",
+    "start_environment",
+    "test_closing_leaves_no_descriptor_or_thread",
+    "tight_start",
+]

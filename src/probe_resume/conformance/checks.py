@@ -1,0 +1,402 @@
+"""The checks and their fixtures. The importing module supplies the fixture `backend_settings`."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
+from probe_resume.pipeline.sandbox.backends import open_backend
+from probe_resume.pipeline.sandbox.interface import Entry, Wrecked
+from probe_resume.pipeline.sandbox.prepare import prepare
+
+BROKEN = "def bill(unit_price, units):\n    return unit_price + units\n"
+
+
+@pytest.fixture(scope="session")
+def start_environment(tmp_path_factory):
+    """Override this for a backend that runs only images: one with these files, committed, at /testbed."""
+    folder = tmp_path_factory.mktemp("shop")
+    (folder / "shop.py").write_text(BROKEN)
+    (folder / "tests").mkdir()
+    (folder / "tests/test_shop.py").write_text("import shop\n")
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return BuiltEnvironment(source=FolderSource(folder=folder), python=python)
+
+
+@pytest.fixture(scope="session")
+def checked_backend(backend_settings):
+    with open_backend(backend_settings) as backend:
+        yield backend
+
+
+@pytest.fixture(scope="session")
+def start(checked_backend, start_environment):
+    with prepare(start_environment, checked_backend) as prepared:
+        require_isolation(prepared.initial)
+        yield prepared.initial
+
+
+@pytest.fixture
+def sandbox(start):
+    with start.fork() as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="session")
+def tight_start(backend_settings, start_environment):
+    limits = {"max_memory_mb": 300, "max_processes": 60, "max_disk_mb": 100}
+    with (
+        open_backend(backend_settings.model_copy(update=limits)) as backend,
+        prepare(start_environment, backend) as prepared,
+    ):
+        require_isolation(prepared.initial)
+        yield prepared.initial
+
+
+def require_isolation(snapshot):
+    """Tests below delete and kill without care, so none of them may start on a backend that leaks."""
+    with snapshot.fork() as sandbox:
+        for kind in ("pid", "mnt", "net"):
+            assert out(sandbox, f"readlink /proc/self/ns/{kind}").strip() != os.readlink(
+                f"/proc/self/ns/{kind}"
+            )
+        out(sandbox, f"test ! -e '{__file__}'")
+
+
+def out(sandbox, command):
+    result = sandbox.shell.run(command, 60)
+    assert (result.exit_code, result.timed_out) == (0, False), result
+    return result.output
+
+
+class TestShell:
+    def test_starts_in_a_clean_work_tree_as_root(self, sandbox):
+        assert out(sandbox, "pwd; id -u; git status --porcelain; cat shop.py") == f"/testbed\n0\n{BROKEN}"
+
+    def test_gives_both_streams_and_the_status(self, sandbox):
+        result = sandbox.shell.run("echo a; echo b >&2; echo c >/dev/stderr; printf d; (exit 7)", 60)
+        assert (result.output, result.exit_code) == ("a\nb\nc\nd", 7)
+
+    def test_keeps_directory_variables_functions_and_jobs(self, sandbox):
+        out(sandbox, "cd /tmp; A=1; export B=2; declare C=3; f() { echo 4; }; sleep 300 &")
+        assert out(sandbox, "pwd; echo $A $C; printenv B; f; jobs -r | wc -l") == "/tmp\n1 3\n2\n4\n1\n"
+
+    @pytest.mark.parametrize(
+        ("command", "expected"),
+        [
+            ("cat <<'EOF'\n$HOME `x` \\n 'a' \"b\" !! é\n\nEOF", "$HOME `x` \\n 'a' \"b\" !! é\n\n"),
+            ("cat; read line; echo read $?", "read 1\n"),
+            ("python -c 'import sys; print(repr(sys.stdin.read()))'", "''\n"),
+            ("git log --format=%s | wc -l; git -p log -1 --format=tformat:x", "1\nx\n"),
+            (r"printf 'a\0\377b'", "a\0\ufffdb"),
+            ("echo hi! # a comment", "hi!\n"),
+            ("echo a\\", "a\\\n"),
+            ("", ""),
+            ("echo " + "x" * 200_000 + " | wc -c", "200001\n"),
+        ],
+        ids=lambda value: value[:20],
+    )
+    def test_awkward_commands(self, sandbox, command, expected):
+        assert out(sandbox, command) == expected
+
+    @pytest.mark.parametrize(
+        "command",
+        [
+            "exit 3",
+            "set -e; false",
+            "set -eu; true",
+            "set -u; echo $NOT_SET",
+            "set -x",
+            "set -fC",
+            "exec >/dev/null 2>&1",
+            "exec true",
+            "exec <&- >&-",
+            "kill -9 $$",
+            "kill -9 -1",
+            "kill 0",
+            "echo 'unclosed",
+            "if true; then",
+            "cat <<EOF\nno end",
+            "PS1=x PROMPT_COMMAND='echo noise' IFS=1",
+            "printf() { :; }; eval() { :; }; alias builtin=false",
+            "trap 'echo bye' EXIT; trap '' INT",
+            "rm -rf /dev/shm/.[!.]*",
+        ],
+    )
+    def test_survives(self, sandbox, command):
+        out(sandbox, "cd /tmp; KEPT=yes")
+        assert not sandbox.shell.run(command, 20).timed_out
+        assert sandbox.shell.run("false", 60).exit_code == 1
+        assert out(sandbox, 'echo "$PWD $KEPT" 2>/dev/null').endswith("/tmp yes\n")
+
+    def test_exit_gives_its_status_and_spares_background_jobs(self, sandbox):
+        result = sandbox.shell.run("sleep 300 & cd /tmp; exit 3", 60)
+        assert result.exit_code == 3
+        assert out(sandbox, "pwd; pgrep -c sleep") == "/tmp\n1\n"
+
+    def test_a_background_job_that_holds_the_output_does_not_block(self, sandbox):
+        assert out(sandbox, "(sleep 300; echo late) & echo now").endswith("now\n")
+
+    @pytest.mark.parametrize(
+        "command",
+        [
+            "sleep 301; touch /tmp/after",
+            "sleep 301 | cat; touch /tmp/after",
+            "while :; do :; done; touch /tmp/after",
+            "f() { while :; do sleep 301; done; }; f; touch /tmp/after",
+            "(setsid sleep 301 &); env -i bash -c 'trap \"\" TERM INT; sleep 301'",
+            "sleep 301 & wait; touch /tmp/after",
+            "trap '' INT USR1; while :; do :; done",
+            "kill -STOP $$",
+            "yes",
+        ],
+    )
+    def test_a_time_out_kills_only_what_the_command_started(self, sandbox, command):
+        out(sandbox, "cd /tmp; KEPT=yes; sleep 300 &")
+        result = sandbox.shell.run(f"echo begun; {command}", 0.5)
+        assert result.timed_out
+        assert "begun" in result.output
+        check = "echo $PWD $KEPT; ls /tmp; pgrep -fc '^sleep 30[1]'; pgrep -fc '^sleep 30[0]'"
+        assert out(sandbox, check) == "/tmp yes\n0\n1\n"
+
+    def test_output_is_capped_and_keeps_both_ends(self, sandbox):
+        result = sandbox.shell.run("echo first; seq 3000000; echo last", 60, max_output=1000)
+        assert result.truncated
+        assert len(result.output) < 1100
+        assert result.output.startswith("first\n")
+        assert result.output.endswith("3000000\nlast\n")
+
+
+class TestIsolation:
+    def test_loopback_works_and_is_the_only_network(self, sandbox):
+        talk = (
+            "import socket; s = socket.create_server(('localhost', 80)); "
+            "socket.create_connection(('localhost', 80)).send(b'hi'); print(s.accept()[0].recv(2))"
+        )
+        assert out(sandbox, f'python -c "{talk}"') == "b'hi'\n"
+        assert out(sandbox, "tail -n +2 /proc/net/route") == ""
+
+    def test_the_hosts_loopback_is_out_of_reach(self, sandbox):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            result = sandbox.shell.run(f": </dev/tcp/127.0.0.1/{server.getsockname()[1]}", 60)
+        assert "refused" in result.output
+
+    def test_no_host_file_variable_or_process_shows(self, start, backend_settings, tmp_path, monkeypatch):
+        monkeypatch.setenv("OPENAI_API_KEY", "sk-canary")
+        with start.fork() as sandbox:
+            seen = out(sandbox, "env; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline 2>/dev/null; true")
+            assert "PATH=" in seen
+            assert "sk-canary" not in seen
+            assert "pytest" not in seen
+            for path in (backend_settings.cache, tmp_path, __file__):
+                assert sandbox.shell.run(f"test -e '{path}'", 60).exit_code == 1
+
+    def test_cannot_mount_or_make_devices(self, sandbox):
+        script = (
+            "import ctypes, os; libc = ctypes.CDLL(None); "
+            "print(libc.mount(b'x', b'/tmp', b'tmpfs', 0, None), libc.unshare(0x10000000)); "
+            "os.mknod('/tmp/disk', 0o60600, os.makedev(8, 0))"
+        )
+        output = sandbox.shell.run(f'python -c "{script}"', 60).output
+        assert "-1 -1" in output
+        assert "PermissionError" in output
+
+    def test_a_read_only_fork_refuses_writes_and_runs_programs(self, start):
+        with start.fork(read_only=True) as sandbox:
+            for path in ("shop.py", "/tmp/new", "/root/new"):
+                assert "Read-only" in sandbox.shell.run(f"echo x >>{path}", 60).output
+            assert out(sandbox, "python -c 'import shop; print(shop.bill(1, 2))'") == "3\n"
+
+
+class TestSnapshots:
+    def test_holds_the_whole_file_system(self, sandbox):
+        out(
+            sandbox,
+            "echo a >new; rm shop.py; echo b >/tmp/t; echo c >/root/r; echo d >/usr/bin/tool; chmod 741 "
+            "/usr/bin/tool; ln -s /root/r link; mkdir empty; rm -r tests; mkdir tests; touch tests/only; "
+            "echo e >locked; chmod 0 locked; touch -d @1000000000 new",
+        )
+        with sandbox.snapshot() as snapshot, snapshot.fork() as fork:
+            assert out(fork, "cat new /tmp/t link /usr/bin/tool locked") == "a\nb\nc\nd\ne\n"
+            assert out(fork, "ls -A tests empty; test ! -e shop.py") == "empty:\n\ntests:\nonly\n"
+            assert out(fork, "stat -c %a /usr/bin/tool locked; stat -c %Y new") == "741\n0\n1000000000\n"
+
+    def test_forks_the_original_and_the_snapshot_are_independent(self, sandbox):
+        out(sandbox, "echo 1 >n")
+        with sandbox.snapshot() as snapshot, snapshot.fork() as one, snapshot.fork() as other:
+            out(sandbox, "echo 2 >>n")
+            out(one, "echo 3 >>n")
+            assert [out(each, "cat n") for each in (sandbox, one, other)] == ["1\n2\n", "1\n3\n", "1\n"]
+            assert dict(snapshot.read(["/testbed/n"])) == {"/testbed/n": Entry(b"1\n")}
+
+    def test_later_snapshots_see_edits_that_keep_size_and_date(self, sandbox):
+        for text in "abc":
+            out(sandbox, f"echo {text} >n; touch -d @1000000000 n; sleep 0.03")
+            with sandbox.snapshot() as snapshot:
+                assert dict(snapshot.read(["/testbed/n"]))["/testbed/n"].data == f"{text}\n".encode()
+
+    def test_forks_of_forks_outlive_their_ancestors(self, start):
+        sandbox = start.fork()
+        for number in range(3):
+            out(sandbox, f"echo {number} >>log")
+            with sandbox, sandbox.snapshot() as snapshot:
+                sandbox = snapshot.fork()
+        with sandbox:
+            assert out(sandbox, "cat log") == "0\n1\n2\n"
+
+    def test_leaves_the_original_undisturbed(self, sandbox):
+        out(sandbox, "cd /tmp; A=1; bash -mc 'sleep 1; echo $? >status' &")
+        for _ in range(3):
+            sandbox.snapshot().close()
+        assert out(sandbox, "wait 2>/dev/null; echo $A; cat status").endswith("1\n0\n")
+
+    def test_a_running_process_is_in_the_fork_or_named_as_lost(self, sandbox):
+        assert sandbox.processes() == []
+        out(sandbox, "sleep 300 & until pgrep -x sleep; do :; done")
+        assert sandbox.processes() == ["sleep 300"]
+        with sandbox.snapshot() as snapshot, snapshot.fork() as fork:
+            assert [*snapshot.lost_processes, *fork.processes()] == ["sleep 300"]
+
+    def test_changes_are_listed_file_by_file(self, start, sandbox):
+        assert start.changes() == {}
+        out(sandbox, "echo >>shop.py; rm -r tests; mkdir -p /opt/a; touch /opt/a/'é b'")
+        with sandbox.snapshot() as first, first.fork() as fork:
+            out(fork, "touch /tmp/x")
+            with fork.snapshot() as second:
+                changes = {path: how for path, how in second.changes().items() if "__pycache__" not in path}
+        assert changes == {
+            "/opt/a": "added",
+            "/opt/a/é b": "added",
+            "/testbed/shop.py": "modified",
+            "/testbed/tests": "deleted",
+            "/testbed/tests/test_shop.py": "deleted",
+            "/tmp/x": "added",
+        }
+
+    def test_reading_follows_no_link(self, sandbox):
+        out(sandbox, "ln -s /etc folder; ln -s /etc/passwd file; mkfifo fifo")
+        paths = ["/testbed/folder/passwd", "/testbed/file", "/testbed/absent", "/testbed/fifo", "/tmp"]
+        with sandbox.snapshot() as snapshot:
+            for source in (sandbox, snapshot):
+                found = {path: (entry.kind, entry.data) for path, entry in source.read(paths)}
+                assert found == {
+                    "/testbed/file": ("link", b"/etc/passwd"),
+                    "/testbed/fifo": ("file", b""),
+                    "/tmp": ("folder", b""),
+                }
+
+    def test_files_replace_whatever_is_in_their_way(self, sandbox):
+        out(sandbox, "ln -s /etc linked; mkdir -p was/folder again; touch again/old plain")
+        files = {
+            "/testbed/linked/passwd": Entry(b"mine\n"),
+            "/testbed/was": Entry(b"file\n", 0o755),
+            "/testbed/plain/below": Entry(b"below\n"),
+            "/testbed/again": None,
+            "/testbed/again/new": Entry(b"../was", kind="link"),
+            "/testbed/tests": None,
+            "/testbed/never/there": None,
+            "/fresh": Entry(mode=0o1777, kind="folder"),
+        }
+        with sandbox.snapshot() as snapshot, snapshot.fork(files) as fork:
+            assert out(fork, "cat linked/passwd plain/below again/*") == "mine\nbelow\nfile\n"
+            out(fork, "grep -q root /etc/passwd && test -x was -a ! -e tests -a ! -e never -a -k /fresh")
+            out(fork, "echo more >>was && touch plain/more")
+            with fork.snapshot() as later:
+                assert later.changes()["/testbed/tests/test_shop.py"] == "deleted"
+
+    def test_files_are_in_place_before_anything_of_the_agents_runs(self, start, sandbox):
+        bash = out(sandbox, "realpath /bin/bash").strip()
+        out(
+            sandbox, f"rm {bash}; printf '#!/bin/sh\\nexit 9\\n' >{bash}; chmod +x {bash}; rm /bin/rm /bin/sh"
+        )
+        with sandbox.snapshot() as snapshot:
+            with pytest.raises(Wrecked):
+                snapshot.grading_fork({})  # a live fork() would only go on with the shell that was running
+            with snapshot.grading_fork({**dict(start.read([bash])), "/testbed/shop.py": None}) as fork:
+                out(fork, "test ! -e shop.py")
+
+    def test_works_from_many_threads_that_come_and_go(self, start):
+        with ThreadPoolExecutor(4) as pool:
+            forks = list(pool.map(lambda _: start.fork(), range(4)))
+        for fork in forks:
+            with fork:
+                assert out(fork, "echo alive") == "alive\n"
+
+
+class TestPreparedStates:
+    def test_derive_is_cached_by_content(self, checked_backend, start):
+        script = "head -c 9 /dev/urandom >/opt/stamp"
+        with (
+            checked_backend.derive(start, script, 60) as one,
+            checked_backend.derive(start, script, 60) as two,
+        ):
+            assert one.identity == two.identity != start.identity
+            assert dict(one.read(["/opt/stamp"])) == dict(two.read(["/opt/stamp"])) != {}
+            assert one.changes() == {}
+
+    def test_a_failed_script_makes_the_task_ungradable(self, checked_backend, start):
+        with pytest.raises(Ungradable, match="no such thing"):
+            checked_backend.derive(start, "echo no such thing; exit 1", 60)
+
+    def test_sweeping_spares_the_living(self, backend_settings, sandbox):
+        out(sandbox, "echo 1 >n")
+        with sandbox.snapshot() as snapshot, open_backend(backend_settings) as other:
+            other.sweep()
+            with snapshot.fork() as fork:
+                assert out(fork, "cat n") == out(sandbox, "cat n") == "1\n"
+
+
+class TestAbuse:
+    def test_memory_is_capped(self, tight_start):
+        with tight_start.fork() as sandbox:
+            hog = "import time; x = b'x' * 900_000_000; time.sleep(20); print('kept it')"
+            result = sandbox.shell.run(f'python -c "{hog}"', 60)
+            assert result.exit_code != 0
+            assert out(sandbox, "echo alive") == "alive\n"
+
+    def test_processes_are_capped(self, tight_start):
+        script = "import os, time\nfor n in range(200):\n if not os.fork(): time.sleep(5); os._exit(0)"
+        with tight_start.fork() as sandbox:
+            assert sandbox.shell.run(f"python -c '{script}'", 60).exit_code != 0
+
+    def test_a_fork_bomb_spares_other_sandboxes(self, tight_start):
+        with tight_start.fork() as bombed, tight_start.fork() as other:
+            with suppress(Wrecked):
+                # Eight generations: far past the cap, and harmless to the host should the cap fail.
+                bomb = "b() { (($1)) && { b $(($1 - 1)) | b $(($1 - 1)) & }; sleep 3; }"
+                bombed.shell.run(f"{bomb}; b 8", 2)
+            assert out(other, "echo alive | cat") == "alive\n"
+
+    def test_disk_is_capped(self, tight_start):
+        with tight_start.fork() as sandbox, pytest.raises(Wrecked, match="100 MB"):
+            sandbox.shell.run("for n in 1 2 3; do head -c 60M /dev/zero >$n; done; sleep 50", 60)
+
+    def test_deleting_everything_wrecks_only_that_sandbox(self, start, sandbox):
+        with pytest.raises(Wrecked):
+            sandbox.shell.run("rm -rf /usr/lib/*-gnu /usr/lib64 /lib/*-gnu /bin/ /testbed; exit", 60)
+        with start.fork() as other:
+            assert out(other, "cat shop.py") == BROKEN
+
+
+def test_closing_leaves_no_descriptor_or_thread(start):
+    def count():
+        return len(os.listdir("/proc/self/fd")) + threading.active_count()
+
+    def cycle():
+        with start.fork() as sandbox:
+            out(sandbox, "sleep 300 &")
+            sandbox.snapshot().close()
+        return count()
+
+    counts = [cycle() for _ in range(6)]
+    deadline = time.monotonic() + 60
+    while count() > max(counts[:2]):  # backends finish closing in the background
+        assert time.monotonic() < deadline, counts
+        time.sleep(0.05)
