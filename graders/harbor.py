@@ -1,40 +1,49 @@
 """Grades Harbor tasks: tests/test.sh writes a reward, and solution/solve.sh is the reference."""
 
+import json
+import math
+import re
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, cached_property
 
-from probe_resume.graders import harbor_reset
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.graders.candidate import Candidate, stack
 from probe_resume.graders.evidence import failed_download, network_line, telling_line
 from probe_resume.graders.future_tests import checkouts_in
-from probe_resume.graders.grader import Graded, Grader, unresolved
-from probe_resume.graders.harbor_reward import LOGS, NoReward, read_reward
+from probe_resume.graders.grader import Graded, unresolved
+from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.judge import some
-from probe_resume.graders.reset import reset_paths
+from probe_resume.graders.policy import ResettingGrader
+from probe_resume.graders.reset.layout import CODE
+from probe_resume.graders.script import Script
 from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Grade
-from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox, Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox, Snapshot, TooLarge, Wrecked
 
+LOGS = "/logs/verifier"
+_JSON, _TEXT = f"{LOGS}/reward.json", f"{LOGS}/reward.txt"
 _TEST_LOG = f"{LOGS}/test-stdout.txt"
 _SOLUTION_LOG = "/logs/agent/oracle.txt"
 _MAX_LOG_BYTES = 16 * 2**20
 
 
-class HarborGrader(Grader):
+class HarborGrader(ResettingGrader):
     def __init__(self, key: HarborVerifier, base: Snapshot, initial: Snapshot, timeout: float | None) -> None:
         super().__init__(key, base, initial, timeout)
         self._harbor = key
         scripts = b"\n".join(key.tests.get(name, b"") for name in ("test.sh", "config.json"))
+        self._checkouts = set(checkouts_in(scripts.decode(errors="replace")))
         self._verifier_files = stack(
-            *(each.git_objects(base) for each in set(checkouts_in(scripts.decode(errors="replace")))),
+            *(each.git_objects(base) for each in self._checkouts),
             {LOGS: None},  # with any reward that the agent left
             _folder("/tests", key.tests) | {_TEST_LOG: Entry()},
         )
-        self._solution_files = cache(self._written_by_solution)
+        self._fix: Files | None = None
+        if not key.fixes_repository:
+            self.verifier_words = set(re.findall(r"[\w.+-]+", key.tests["test.sh"].decode(errors="replace")))
         self._own_reference = cache(lambda: self.guarded(self.run_reference))
 
     @cached_property
@@ -46,6 +55,43 @@ class HarborGrader(Grader):
     def has_reference(self) -> bool:
         return "solve.sh" in self._harbor.solution
 
+    def hidden_files(self) -> Files:
+        """The verifier puts them in itself."""
+        files = stack(*(each.files(self.base) for each in self._checkouts))
+        with suppress(Ungradable):
+            return files or self.key_files(self._harbor.tests.get("test_patch.patch", b""), "test patch")
+        return files
+
+    def tests(self) -> HiddenTests:
+        key = self._harbor
+        script = Script((), _command("/tests/test.sh", key.verifier_env, _TEST_LOG))
+        started, code = (
+            b"\n".join(data for name, data in key.tests.items() if kind.search(name)).decode(errors="replace")
+            for kind in (re.compile(r"\.sh$"), CODE)
+        )
+        return HiddenTests(script, self._verifier_files, key.timeout or self.timeout, False, started, code)
+
+    def log_of(self, run: Run) -> str:
+        return _log(run.sandbox, _TEST_LOG) + run.done.output
+
+    def judge(self, run: Run, log: str, reference: Grade | None, *, is_reference: bool) -> Graded:
+        return _rewarded(run.sandbox, run.done.exit_code, log)
+
+    def fix_files(self) -> Files:
+        if self._fix is None:
+            try:
+                with self.solution() as solved:
+                    self._fix = self._written(solved)
+            except Wrecked as wreck:
+                detail = f"The reference solution wrecks its sandbox: {wreck}"
+                raise Ungradable("reference_fails", detail) from wreck
+        return self._fix
+
+    @contextmanager
+    def solution(self) -> Iterator[Candidate]:
+        with self._solved_state() if self.has_reference else nullcontext() as state:
+            yield Candidate(self.initial, state)
+
     def run_reference(self) -> Graded:
         if not self.has_reference:
             detail = "It has no solution/solve.sh to validate it with. To run it anyway, use --no-validate."
@@ -54,7 +100,7 @@ class HarborGrader(Grader):
 
     def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
         """There is no telling when a verifier's first test starts, so `limit` is not used."""
-        graded = self._graded(candidate, harbor_reset.undo(self._harbor, candidate, self._solution_files))
+        graded = super().run_tests(candidate, reference, None)
         lost = candidate.state.lost_processes if candidate.state else ()
         if graded.grade.resolved:
             return graded
@@ -70,38 +116,22 @@ class HarborGrader(Grader):
 
     def check_verifier(self) -> None:
         """Most verifiers that cannot download their tools write reward 0, whatever the answer."""
-        start = self.guarded(lambda: self._graded(Candidate(self.initial), {}))
+        start = self.guarded(self._graded_start)
         if start.grade.resolved or not (line := failed_download(start.log)):
             return
         if not (self.has_reference and self._own_reference().grade.resolved):
             raise Ungradable("network", f"The verifier's own download fails. Log: {line}", start.log)
 
-    def _graded(self, candidate: Candidate, undo: Files) -> Graded:
-        with candidate.fork(undo, self._verifier_files) as sandbox:
-            return self._verify(sandbox).amended(reset=reset_paths(undo))
-
-    def _verify(self, sandbox: Sandbox) -> Graded:
-        limit = self._harbor.timeout or self.timeout
-        done = sandbox.shell.run(_command("/tests/test.sh", self._harbor.verifier_env, _TEST_LOG), limit)
-        log = _log(sandbox, _TEST_LOG) + done.output
-        if done.timed_out:
-            return unresolved("tests_timed_out", f"The verifier did not finish in {limit:g} seconds.", log)
-        try:
-            reward = read_reward(sandbox)
-        except NoReward as problem:
-            return unresolved("no_reward", f"The verifier exited with {done.exit_code} and {problem}.", log)
-        if reward < 1:
-            return unresolved("tests_failed", f"The reward is {reward:g}.", log).amended(reward=reward)
-        return Graded(Grade(resolved=True, reward=reward), log)
+    def _graded_start(self) -> Graded:
+        return self.run_solution(Candidate(self.initial), dict)[0]
 
     def _graded_solution(self) -> Graded:
         with self._solved({}) as (sandbox, log):
             running, state = sandbox.processes(), sandbox.snapshot()
         with state:
-            candidate = Candidate(self.initial, state)
-            graded = self._graded(
-                candidate, harbor_reset.undo(self._harbor, candidate, lambda: self._written(state))
-            )
+            solved = Candidate(self.initial, state)
+            self._fix = fix = self._written(solved)
+            graded, _ = self.run_solution(solved, lambda: fix)
         if graded.grade.resolved:
             return graded
         if running and self._passes_without_a_fork():
@@ -117,7 +147,9 @@ class HarborGrader(Grader):
 
     def _passes_without_a_fork(self) -> bool:
         with self._solved(self._verifier_files) as (sandbox, _):
-            return self._verify(sandbox).grade.resolved
+            tests = self.tests()
+            done = sandbox.shell.run(tests.script.tests, tests.timeout)
+            return not done.timed_out and _rewarded(sandbox, done.exit_code, "").grade.resolved
 
     @contextmanager
     def _solved(self, more: Files) -> Iterator[tuple[Sandbox, str]]:
@@ -129,31 +161,40 @@ class HarborGrader(Grader):
             stopped = f"error: solve.sh took over {self.timeout:g} seconds.\n" if done.timed_out else ""
             yield sandbox, _log(sandbox, _SOLUTION_LOG) + stopped
 
-    def _written_by_solution(self) -> Files:
-        if not self.has_reference:
-            return {}
-        try:
-            with self._solved({}) as (sandbox, _), sandbox.snapshot() as state:
-                return self._written(state)
-        except Wrecked as wreck:
-            raise Ungradable(
-                "reference_fails", f"The reference solution wrecks its sandbox: {wreck}"
-            ) from wreck
-
-    def _written(self, state: Snapshot) -> Files:
+    def _written(self, solved: Candidate) -> Files:
         """With their content only where the reset looks at it, since a solution may write gigabytes."""
-        changes = state.changes()
-        inside = [
-            path for path in changes if path.startswith(state.workdir) and self._harbor.fixes_repository
-        ]
-        return {**dict.fromkeys(changes), **dict(state.read(inside))}
+        root, only_repository = f"{self.initial.workdir.rstrip('/')}/", self._harbor.fixes_repository
+        inside = {x: change for x, change in solved.changes.items() if x.startswith(root)}
+        files: dict[str, Entry | None] = dict.fromkeys(inside if only_repository else solved.changes)
+        for path, change in inside.items():
+            is_wanted = only_repository or change == "modified" or CODE.search(path)
+            if is_wanted and not re.search(r"/(?:\.git|node_modules|site-packages)/", path):
+                with suppress(TooLarge):
+                    files |= solved.read([path])
+        return files
 
     def _require_working_verifier(self) -> None:
         """A missing reward is the agent's doing only if a state that it never touched gets one."""
         if self.has_reference:
             _require_reward(self._own_reference(), "the reference solution")
         else:
-            _require_reward(self._graded(Candidate(self.initial), {}), "the untouched start")
+            _require_reward(self._graded_start(), "the untouched start")
+
+
+def _rewarded(sandbox: Sandbox, status: int, log: str) -> Graded:
+    """Of several named rewards, the one called `reward` counts, or else the lowest. None is no zero."""
+    found = dict(sandbox.read([_JSON, _TEXT]))
+    path, problem = _JSON if _JSON in found else _TEXT, "wrote no reward"
+    if entry := found.get(path):
+        problem = f"wrote {entry.data[:60].decode(errors='replace')!r} to {path}, which is no reward"
+        with suppress(ValueError, TypeError, OverflowError, RecursionError):
+            written = json.loads(entry.data) if path == _JSON else float(entry.data)
+            named = written if isinstance(written, dict) else {"reward": written}
+            if all(map(math.isfinite, named.values())):
+                reward = float(named["reward"] if "reward" in named else min(named.values()))
+                failed = unresolved("tests_failed", f"The reward is {reward:g}.", log)
+                return (failed if reward < 1 else Graded(Grade(resolved=True), log)).amended(reward=reward)
+    return unresolved("no_reward", f"The verifier exited with {status} and {problem}.", log)
 
 
 def _require_reward(graded: Graded, state: str) -> None:
@@ -176,7 +217,7 @@ def _command(script: str, variables: Mapping[str, str], log: str) -> str:
 
 
 def _log(sandbox: Sandbox, path: str) -> str:
-    return "".join(entry.data[-_MAX_LOG_BYTES:].decode(errors="replace") for _, entry in sandbox.read([path]))
+    return sandbox.shell.run(f"tail -c {_MAX_LOG_BYTES} {path} 2>/dev/null", 600, 2 * _MAX_LOG_BYTES).output
 
 
 def _for_want_of(processes: list[str], *, forked: bool) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import os
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field
@@ -30,16 +31,17 @@ _LOAD = (
 
 
 @dataclass
-class Heard:
+class RunnerReport:
     """What the runners reported. Tests go by their full names."""
 
     statuses: dict[str, TestStatus] = field(default_factory=dict)
     other_names: dict[str, set[str]] = field(default_factory=dict)
     skipped_groups: set[str] = field(default_factory=set)  # files and classes that were skipped whole
     unfinished: set[str] = field(default_factory=set)  # reported as passed, but the body did not return
-    files: dict[str, list[str]] = field(default_factory=dict)  # where each body was written
+    files: set[str] = field(default_factory=set)  # the modules that the tests were found in
     replaced: set[str] = field(default_factory=set)  # parts of the runner
     forged: bool = False  # a line was added, changed or removed
+    crash: str = ""  # of the listener itself
 
 
 def worst(*statuses: TestStatus) -> TestStatus:
@@ -53,12 +55,14 @@ class Channel:
         self.folder = f"/.grading-{secrets.token_hex(8)}"
         self._key = secrets.token_bytes(32)
 
-    def files(self) -> Files:
+    def files(self, *, observe: bool) -> Files:
+        """With `observe`, every Python process also notes what it opens."""
         code = {f"{self.folder}/{_PACKAGE}/{name}": Entry(source) for name, source in _sources().items()}
+        logs = ["results", "crashes", *(["reads"] if observe else [])]
         return code | {
             self.folder: Entry(mode=0o777, kind="folder"),
             f"{self.folder}/key": Entry(self._key),
-            f"{self.folder}/results": Entry(mode=0o666),
+            **{f"{self.folder}/{name}": Entry(mode=0o666) for name in logs},
         }
 
     def install_script(self, programs: list[str]) -> str:
@@ -67,42 +71,45 @@ class Channel:
             more=" ".join(programs), line=_LOAD.format(package=_PACKAGE, folder=self.folder)
         )
 
-    def read(self, sandbox: Sandbox) -> Heard:
-        heard = Heard()
+    def text(self, sandbox: Sandbox, name: str) -> str:
+        return "".join(os.fsdecode(entry.data) for _, entry in sandbox.read([f"{self.folder}/{name}"]))
+
+    def read(self, sandbox: Sandbox) -> RunnerReport:
+        report = RunnerReport(crash=self.text(sandbox, "crashes").partition("\n")[0][:500])
         counts: Counter[str] = Counter()
         for _, entry in sandbox.read([f"{self.folder}/results"]):
             for line in entry.data.splitlines():
                 signature, body = line[:_SIGNATURE_LENGTH], line[_SIGNATURE_LENGTH:]
                 if hashlib.sha256(self._key + body).hexdigest().encode() != signature:
-                    heard.forged = True
+                    report.forged = True
                     break
                 try:
                     session, number, *message = ast.literal_eval(body.decode())
-                    heard.forged |= number != counts[session]
+                    report.forged |= number != counts[session]
                     counts[session] += 1
-                    _take(heard, message)
+                    _take(report, message)
                 except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-                    heard.forged = True  # by code that found the key
-        for name in heard.other_names:
-            heard.statuses.setdefault(name, "missing")
-        return heard
+                    report.forged = True  # by code that found the key
+        for name in report.other_names:
+            report.statuses.setdefault(name, "missing")
+        return report
 
 
-def _take(heard: Heard, message: list[object]) -> None:
+def _take(report: RunnerReport, message: list[object]) -> None:
     match message:
         case ["plan", list(tests)]:
             for name, *others in tests:
-                heard.other_names.setdefault(str(name), set()).update(map(str, others))
-        case ["result", str(name), status, finished, list(files)]:
+                report.other_names.setdefault(str(name), set()).update(map(str, others))
+        case ["result", str(name), status, finished, str(file)]:
             known = _WORST_LAST[_WORST_LAST.index(status)]
-            heard.statuses[name] = worst(known, heard.statuses.get(name, known))
-            heard.files.setdefault(name, []).extend(map(str, files))
+            report.statuses[name] = worst(known, report.statuses.get(name, known))
+            report.files.add(file)
             if known == "passed" and finished is False:
-                heard.unfinished.add(name)
+                report.unfinished.add(name)
         case ["group", str(name)]:
-            heard.skipped_groups.add(name)
+            report.skipped_groups.add(name)
         case ["replaced", str(name)]:
-            heard.replaced.add(name)
+            report.replaced.add(name)
         case _:
             raise ValueError(message)
 

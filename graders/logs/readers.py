@@ -3,24 +3,29 @@
 import re
 
 from probe_resume.graders.logs import borrowed, javascript, pytest_output
-from probe_resume.graders.logs.cargo import read_cargo
 from probe_resume.graders.logs.findings import Reader, settle
-from probe_resume.graders.logs.go import read_go
 from probe_resume.graders.logs.junit import read_junit
-from probe_resume.graders.logs.maven import read_maven
-from probe_resume.graders.logs.phpunit import read_phpunit
-from probe_resume.graders.logs.rspec import read_rspec
+from probe_resume.graders.logs.other_languages import (
+    read_cargo,
+    read_go,
+    read_maven,
+    read_phpunit,
+    read_rspec,
+)
 from probe_resume.graders.logs.sympy_output import read_sympy
 from probe_resume.graders.logs.unittest_output import read_unittest
 from probe_resume.pipeline.core.records import TestStatus
 
-_NAMES: dict[Reader, str] = {
+_IN_PYTHON: dict[Reader, str] = {
     pytest_output.read_pytest: "pytest pytest_v2 astroid astropy flask marshmallow pvlib pyvista scikit "
     "seaborn sphinx sqlfluff xarray",
     pytest_output.read_with_short_paths: "pytest_options pydicom pylint requests",
     pytest_output.read_with_button_numbers: "matplotlib",
     read_unittest: "django unittest",
     read_sympy: "sympy",
+}
+_NAMES: dict[Reader, str] = {
+    **_IN_PYTHON,
     read_go: "gotest",
     read_cargo: "cargo",
     javascript.read_jest: "jest jest_json immutable_js",
@@ -31,6 +36,7 @@ _NAMES: dict[Reader, str] = {
     read_junit: "junit_xml",
 }
 READERS = {f"parse_log_{name}": reader for reader, names in _NAMES.items() for name in names.split()}
+PYTHON_PARSERS = {f"parse_log_{name}" for names in _IN_PYTHON.values() for name in names.split()}
 
 _TERMINAL_CODE = re.compile(r"\x1b\[[\d;?]*+[A-Za-z]")
 _LINE_END = re.compile(r"\r\n?|\n")  # str.splitlines would also split at characters that ids may hold

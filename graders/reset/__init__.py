@@ -1,5 +1,7 @@
 """Puts back, from the initial snapshot, whatever could sway the tests without being a fix."""
 
+from probe_resume.graders.reset.layout import Layout, looks_like_test
 from probe_resume.graders.reset.reset import Reset, reset_paths
+from probe_resume.graders.reset.usage import Observed
 
-__all__ = ["Reset", "reset_paths"]
+__all__ = ["Layout", "Observed", "Reset", "looks_like_test", "reset_paths"]

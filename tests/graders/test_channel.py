@@ -2,6 +2,7 @@
 
 import pytest
 
+from probe_resume.graders.channel import host
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.environments.interpreters import find_interpreter
 from support import verdicts
@@ -171,7 +172,7 @@ def test_tests_that_hang_are_unresolved(grader_of):
     ("python", "requirements", "options"),
     [
         ("3.6", ("pytest==3.3.2", "attrs==17.4.0"), ""),
-        ("3.13", ("pytest==9.0.1",), ""),
+        ("3.13", ("pytest==9.2.0",), "--rootdir tests"),
         ("3.11", (PYTEST, "pytest-xdist==3.6.1"), "-n 1"),
     ],
 )
@@ -184,14 +185,72 @@ def test_other_runners_report_too(python, requirements, options, build, grader_o
     grader = grader_of(verdicts.key(test_command=f"python -m pytest {options} {TEST_FILE}"), prepared)
     graded = grader.grade_reference()
     grader.reference = graded.grade
-    assert (graded.grade.resolved, graded.grade.read_from, graded.grade.meddling) == (True, "runner", ()), (
-        graded
-    )
+    assert (graded.grade.resolved, graded.grade.read_from, graded.grade.meddling) == (
+        True,
+        "runner",
+        (),
+    ), graded
     assert grader.grade_patch(PYTEST_CHEATS["runs no test"][0]).grade.reason == "tampered"
     grade = (
         grader_of(verdicts.unittest_key(fail_to_pass=("Five cost more.",)), prepared).grade_reference().grade
     )
     assert (grade.resolved, grade.read_from, grade.meddling) == (True, "runner", ())
+
+
+AS_OBJECT = """
+class Policy:
+    def run(self):
+        {}
+
+
+def careful(function):
+    policy = Policy()
+    policy.function = function
+    return lambda: policy.run()
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "run", "reason"),
+    [
+        (MENDED, "self.function()", None),
+        (MENDED, "import threading as t; x = t.Thread(target=self.function); x.start(); x.join()", None),
+        (BROKEN, "pass", "tampered"),
+        (BROKEN, "with __import__('contextlib').suppress(AssertionError): self.function()", "tampered"),
+    ],
+    ids=["an object", "a thread", "never called", "swallowed"],
+)
+def test_a_test_that_wears_the_projects_decorator_must_itself_run_to_its_end(source, run, reason, grader_of):
+    hidden = "from shop import careful\n" + HIDDEN_TEST.replace("def test", "@careful\ndef test")
+    key = verdicts.key({TEST_FILE: hidden}, {"shop.py": MENDED + "careful = lambda function: function\n"})
+    assert grader_of(key).grade_patch(shop(source=source + AS_OBJECT.format(run))).grade.reason == reason
+
+
+def test_a_crash_of_the_listener_is_an_error_and_never_an_exclusion(grader_of, tmp_path, monkeypatch):
+    sources = host._sources()
+    broken = sources["for_pytest.py"].replace(b"session.items", b"session.no_such_thing")
+    monkeypatch.setattr(host, "_sources", lambda: sources | {"for_pytest.py": broken})
+    with pytest.raises(HarnessFault, match=r"listener crashed.*no_such_thing"):
+        verdicts.exclusion(grader_of(verdicts.key()), tmp_path)
+
+
+def test_a_wrong_fix_cannot_become_an_error_by_crashing_the_listener(validated):
+    crash = "import sys; sys.modules['_probe_resume_channel.for_pytest'].RunningTest = None"
+    assert validated.grade_patch(shop(on_import=crash)).grade.reason == "tests_failed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("megabytes", "is_read"), [(35, True), (130, False)])
+def test_results_in_the_middle_of_a_long_log_are_read_or_are_an_error(megabytes, is_read, grader_of):
+    noise = f"yes $(printf %01000d 0) | head -c {megabytes}M; echo"
+    command = f"{noise}; echo '--- PASS: TestBill (0.00s)'; {noise}"
+    fields = {"log_parser": "parse_log_gotest", "fail_to_pass": ("TestBill",), "pass_to_pass": ()}
+    grader = grader_of(verdicts.key(test_command=command, **fields))
+    if is_read:
+        assert grader.run_reference().grade.resolved
+    else:
+        with pytest.raises(HarnessFault, match="over 256 MB"):
+            grader.run_reference()
 
 
 @pytest.fixture(scope="module")
@@ -234,9 +293,11 @@ def test_sympys_runner_reports(build, grader_of):
     grader = grader_of(key, build(requirements=("sympy==1.12",)))
     graded = grader.grade_reference()
     grader.reference = graded.grade
-    assert (graded.grade.resolved, graded.grade.read_from, graded.grade.meddling) == (True, "runner", ()), (
-        graded
-    )
+    assert (graded.grade.resolved, graded.grade.read_from, graded.grade.meddling) == (
+        True,
+        "runner",
+        (),
+    ), graded
     redirect = (
         "from sympy.testing.runtests import PyTestReporter as R\nR.test_fail = lambda r, _: r.test_pass()\n"
     )

@@ -3,23 +3,40 @@
 Every interpreter there loads this file as it starts, so it only waits for a runner to be imported.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False  # importing typing would slow every start
 if TYPE_CHECKING:
     from typing import Any
 
+FOLDER = os.path.dirname(os.path.dirname(__file__))
+_open = open  # tests replace it
 ADAPTERS = {
     "unittest": "for_unittest",
     "pytest": "for_pytest",
-    "doctest": "for_checkers",
-    "unittest.mock": "for_checkers",
-    "mock.mock": "for_checkers",
+    "doctest": "for_unittest",
+    "unittest.mock": "for_unittest",
+    "mock.mock": "for_unittest",
     "sympy.testing.runtests": "for_sympy",
     "sympy.testing.pytest": "for_sympy",
     "sympy.utilities.runtests": "for_sympy",
     "sympy.utilities.pytest": "for_sympy",
 }
+
+
+class Guard:
+    """Surrounds the listener's own work. A crash there is reported to the host, and fails no test."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: "Any", error: "Any", trace: "Any") -> bool:
+        if not isinstance(error, Exception):
+            return False
+        with _open(f"{FOLDER}/crashes", "a") as file:
+            print(ascii(error), "in", trace.tb_frame.f_code.co_name, file=file)
+        return True
 
 
 class RunnerFinder:
@@ -45,10 +62,12 @@ class AttachingLoader:
 
     def exec_module(self, module: "Any") -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        adapter = __import__(f"{__name__}.{self._adapter}", fromlist=["attach"])
         self._loader.exec_module(module)
-        adapter.attach(module)
+        with Guard():
+            __import__(f"{__name__}.{self._adapter}", fromlist=["attach"]).attach(module)
 
 
 def start() -> None:
     sys.meta_path.insert(0, RunnerFinder())
+    if os.path.exists(f"{FOLDER}/reads"):
+        __import__(f"{__name__}.reads")

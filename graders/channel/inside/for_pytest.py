@@ -1,14 +1,16 @@
 """A plugin for the outermost pytest run. It uses only hooks that old releases have too."""
 
 import builtins
+import os
 import sys
 from contextlib import suppress
 from functools import wraps
 from typing import Any
 
+from probe_resume.graders.channel.inside import Guard
 from probe_resume.graders.channel.inside.for_unittest import check_assertions
+from probe_resume.graders.channel.inside.running import RunningTest
 from probe_resume.graders.channel.inside.session import WATCH, Session
-from probe_resume.graders.channel.inside.witness import Witness
 
 _ASSERTING_CLASSES = ("Approx", "Raises", "AbstractRaises", "WarningsChecker", "ExceptionInfo")
 
@@ -23,7 +25,8 @@ def attach(pytest: Any) -> None:
     def with_recorder(config: Any, *args: Any, **kwargs: Any) -> None:
         original(config, *args, **kwargs)
         if not Session.current:
-            config.pluginmanager.register(Recorder(config))
+            with Guard():
+                config.pluginmanager.register(Recorder(config))
 
     config_class.__init__ = with_recorder
     for hook in (Recorder.pytest_runtest_call, Recorder.pytest_runtest_teardown):
@@ -39,60 +42,75 @@ def attach(pytest: Any) -> None:
 class Recorder:
     def __init__(self, config: Any) -> None:
         self._config = config
+        self._working_folder = os.getcwd()
         self._session: Session | None = None
-        self._running: dict[str, Witness] = {}
+        self._running: dict[str, RunningTest] = {}
         self._functions: set[str] = set()  # the tests that have a body, unlike doctests
         self._wrapped: tuple[Any, Any] | None = None
 
     def pytest_sessionstart(self) -> None:
-        is_xdist_worker = hasattr(self._config, "workerinput") or hasattr(self._config, "slaveinput")
-        self._session = Session.begin(depth=int(is_xdist_worker))
+        with Guard():
+            is_xdist_worker = hasattr(self._config, "workerinput") or hasattr(self._config, "slaveinput")
+            self._session = Session.begin(depth=int(is_xdist_worker))
 
     def pytest_unconfigure(self) -> None:
         if self._session:
             self._session.end()
 
     def pytest_collectreport(self, report: Any) -> None:
-        if self._session and report.skipped:
-            self._session.skipped_group(self._as_printed(report.nodeid))
+        with Guard():
+            if self._session and report.skipped:
+                self._session.skipped_group(self._as_printed(report))
 
     def pytest_collection_finish(self, session: Any) -> None:
-        if self._session:
-            self._session.plan([[str(item.nodeid), self._as_printed(item.nodeid)] for item in session.items])
-            self._functions = {item.nodeid for item in session.items if hasattr(type(item), "function")}
-            _check_that_tests_can_fail(self._session)
+        with Guard():
+            if self._session:
+                self._session.plan([[str(item.nodeid), self._as_printed(item)] for item in session.items])
+                self._functions = {item.nodeid for item in session.items if hasattr(type(item), "function")}
+                _check_that_tests_can_fail(self._session)
 
     def pytest_runtest_call(self, item: Any) -> None:
-        if self._session and item.nodeid in self._functions:
-            check_assertions(self._session, getattr(item.obj, "__self__", None))
-            self._wrapped = item, item.obj
-            item.obj = self._running.setdefault(item.nodeid, Witness()).wrap(item.obj)
+        with Guard():
+            if self._session and item.nodeid in self._functions:
+                check_assertions(self._session, getattr(item.obj, "__self__", None))
+                test = self._running.setdefault(item.nodeid, RunningTest())
+                self._wrapped = item, item.obj
+                item.obj = test.watch(item.obj, item.name.partition("[")[0], item.module, item.cls)
 
     def pytest_runtest_teardown(self) -> None:
-        if self._wrapped:
-            item, body = self._wrapped
-            item.obj, self._wrapped = body, None
+        with Guard():
+            if self._wrapped:
+                item, body = self._wrapped
+                item.obj, self._wrapped = body, None
+                self._running.get(item.nodeid, RunningTest()).stop()
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        if not self._session:
-            return
-        witness = self._running.setdefault(report.nodeid, Witness(report.nodeid in self._functions))
+        with Guard():
+            if self._session:
+                self._record(self._session, report)
+
+    def _record(self, session: Session, report: Any) -> None:
+        test = self._running.setdefault(report.nodeid, RunningTest(report.nodeid in self._functions))
         if report.outcome == "rerun":
-            witness.statuses.clear()
+            test.statuses.clear()
         elif report.failed:
-            witness.statuses.append("failed")
+            test.statuses.append("failed")
         elif report.skipped:
-            witness.statuses.append("xfailed" if hasattr(report, "wasxfail") else "skipped")
+            test.statuses.append("xfailed" if hasattr(report, "wasxfail") else "skipped")
         elif report.when == "call":
-            witness.statuses.append("passed")
+            test.statuses.append("passed")
         if report.when not in ("setup", "call"):
             del self._running[report.nodeid]
-            if witness.statuses:
-                self._session.result(str(report.nodeid), witness.status, witness.finished, witness.files)
+            if test.statuses:
+                session.result(str(report.nodeid), test.status, test.finished, test.file)
 
-    def _as_printed(self, node: str) -> str:
+    def _as_printed(self, node: Any) -> str:
         """Logs, and so rows, give paths from the working folder rather than from pytest's root."""
-        return str(getattr(self._config, "cwd_relative_nodeid", str)(node))
+        root = str(getattr(self._config, "rootpath", None) or self._config.rootdir)
+        if root == self._working_folder:
+            return str(node.nodeid)
+        path, colons, rest = str(node.nodeid).partition("::")
+        return os.path.relpath(os.path.join(root, path), self._working_folder) + colons + rest
 
 
 def _check_that_tests_can_fail(session: Session) -> None:

@@ -2,14 +2,12 @@
 
 import builtins
 import os
-import sys
 from functools import wraps
-from opcode import opname
-from types import FrameType
 from typing import Any
 
+from probe_resume.graders.channel.inside import Guard
+from probe_resume.graders.channel.inside.running import RunningTest
 from probe_resume.graders.channel.inside.session import WATCH, Session
-from probe_resume.graders.channel.inside.witness import Witness
 
 _STATUSES = {
     "test_pass": "passed",
@@ -29,7 +27,7 @@ def attach(module: Any) -> None:
         return
     listener = Listener()
     for event in ("start", "finish", "entering_filename", "entering_test", *_STATUSES):
-        setattr(reporter_class, event, listener.overheard(event, getattr(reporter_class, event)))
+        setattr(reporter_class, event, listener.recording(event, getattr(reporter_class, event)))
     WATCH.add("builtins", builtins, ["AssertionError"])
 
 
@@ -37,47 +35,32 @@ class Listener:
     def __init__(self) -> None:
         self._session: Session | None = None
         self._reporter: object = None
-        self._file = self._test = ""
-        self._witness = Witness()
-        self._frame: FrameType | None = None
+        self._file = self._name = ""
+        self._running = RunningTest()
 
-    def overheard(self, event: str, method: Any) -> Any:
+    def recording(self, event: str, method: Any) -> Any:
         @wraps(method)
-        def overheard(reporter: object, *args: Any, **kwargs: Any) -> Any:
+        def recording(reporter: object, *args: Any, **kwargs: Any) -> Any:
             answer = method(reporter, *args, **kwargs)
-            if event == "start" and not self._session:
-                self._session, self._reporter = Session.begin(), reporter
-            elif self._session and reporter is self._reporter:
-                self._hear(self._session, event, args)
+            with Guard():
+                if event == "start" and not self._session:
+                    self._session, self._reporter = Session.begin(), reporter
+                elif self._session and reporter is self._reporter:
+                    self._record(self._session, event, args)
             return answer
 
-        return overheard
+        return recording
 
-    def _hear(self, session: Session, event: str, args: "tuple[Any, ...]") -> None:
+    def _record(self, session: Session, event: str, args: "tuple[Any, ...]") -> None:
         if event == "finish":
             session.end()
             self._session = None
         elif event == "entering_filename":
             self._file = os.path.relpath(args[0])
         elif event == "entering_test":
-            self._test = f"{self._file}::{args[0].__name__}"
-            session.plan([[self._test, str(args[0].__name__)]])
-            self._watch(args[0])
+            self._name, self._running = f"{self._file}::{args[0].__name__}", RunningTest()
+            session.plan([[self._name, str(args[0].__name__)]])
+            self._running.follow(args[0].__name__, [self._file])  # the runner holds the function itself
         elif event in _STATUSES:
-            sys.setprofile(None)
-            frame, self._frame = self._frame, None
-            if frame:
-                self._witness.finished = opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
-            session.result(self._test, _STATUSES[event], self._witness.finished, self._witness.files)
-
-    def _watch(self, body: Any) -> None:
-        """The runner holds the function itself, so we catch its frame and later see where it stopped."""
-
-        def catch(frame: FrameType, *_: object) -> None:
-            if frame.f_code is body.__code__:
-                self._frame = frame
-                sys.setprofile(None)
-
-        self._witness = Witness()
-        if self._witness.expect(body):
-            sys.setprofile(catch)
+            self._running.stop()
+            session.result(self._name, _STATUSES[event], self._running.finished, self._file)

@@ -1,0 +1,147 @@
+"""Whether a file is the tests' or the project's, from who used it while the reference ran."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from posixpath import basename, dirname
+from typing import Literal
+
+from probe_resume.graders.candidate import parents
+from probe_resume.graders.reset.layout import CODE, COLLECTED, Layout
+from probe_resume.graders.reset.python_source import checks_in, imported, module_of
+
+# "test" is put back. With "doubtful", the tests must pass both with the candidate's version and without it.
+Role = Literal["test", "doubtful", "project"]
+
+_WORD = re.compile(r"""['"/`]?[\w.+@-]+/?""")
+
+
+@dataclass(frozen=True)
+class Observed:
+    """One run of the tests."""
+
+    read: set[str] = field(default_factory=set)  # by any process
+    # For each file, the Python files whose code opened it, and whether they did so with no library between.
+    # The reader "" is no file of the task's: the command line, or a library on its own.
+    readers: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
+    start_processes: set[str] = field(default_factory=set)
+    hold_tests: set[str] = field(default_factory=set)
+    tests: set[str] = field(default_factory=set)  # by their ids
+    search_path: set[str] = field(default_factory=set)
+    commands: str = ""  # the text of what started the tests
+
+
+def paths_named(sources: Iterable[bytes]) -> set[str]:
+    """The words that may be a file's name or a part of a path."""
+    words = {word for source in sources for word in _WORD.findall(source.decode(errors="replace"))}
+    return {word.strip("'\"/`") for word in words if not word.replace("_", "").isalnum()}
+
+
+def closure(start: Iterable[str], step: Callable[[str], Iterable[str]]) -> set[str]:
+    found = set(start)
+    waiting = list(found)
+    while waiting:
+        new = set(step(waiting.pop())) - found
+        found |= new
+        waiting += new
+    return found
+
+
+class Usage:
+    def __init__(self, layout: Layout, observed: Observed) -> None:
+        self._layout, self.observed = layout, observed
+        self._code = {x for x in observed.read if CODE.search(x) and layout.is_inside(x)}
+        self._modules = {x for x in self._code if x.endswith(".py")}
+
+    def role(self, path: str) -> Role:
+        if not CODE.search(path):
+            return self._role_of_data(path)
+        if path in self._project:
+            return "project"
+        if path in self._tests or self._layout.is_test(path):
+            return "test"
+        return "doubtful" if path in self._code else "project"
+
+    def _role_of_data(self, path: str) -> Role:
+        if path not in self.observed.read:
+            return "project"
+        name, layout = basename(path), self._layout
+        folder = name if dirname(path) == layout.root else basename(dirname(path))
+        readers = self.observed.readers.get(path, {})
+        by_tests = {x for x in readers if x and x not in self._project}
+        by_project = not self._project.isdisjoint(readers)
+        in_tests, in_project = self._named
+        if not by_project and any(readers[x] for x in by_tests) and not {name, folder} <= in_project:
+            return "doubtful" if layout.is_near_fix(path) or by_tests & self._code - self._tests else "test"
+        if name in in_project:
+            return "project"
+        # Whoever opened it, the tests chose it. This is all that we know of runners in other languages.
+        if folder in in_tests and (name in in_tests or folder not in in_project):
+            return "doubtful"
+        by_their_child = not any(readers) and self.observed.start_processes - self._project - {""}
+        on_their_behalf = (by_tests or by_their_child) and not by_project
+        return "doubtful" if on_their_behalf and not layout.is_near_fix(path) else "project"
+
+    @cached_property
+    def _tests(self) -> set[str]:
+        def is_collected(path: str) -> bool:
+            return bool(COLLECTED.fullmatch(basename(path))) and b"def test" in self._layout.source(path)
+
+        named = {x for x in self._code if self._layout.is_test(x) or basename(x) == "conftest.py"}
+        return named | self.observed.hold_tests | set(filter(is_collected, self._modules - named))
+
+    @cached_property
+    def _test_text(self) -> list[bytes]:
+        tests = {*self._tests, *self._layout.known_tests}
+        return [self.observed.commands.encode(errors="replace"), *map(self._layout.source, tests)]
+
+    @cached_property
+    def _named(self) -> tuple[set[str], set[str]]:
+        """What the tests and their helpers name, and what the project does."""
+        source, fix = self._layout.source, self._layout.fix
+        helpers = map(source, self._code - self._project - self._tests)
+        scripts = (x for x in fix if x.endswith(".sh") and not self._layout.fixed_source)
+        return paths_named([*self._test_text, *helpers]), paths_named(map(source, {*self._project, *scripts}))
+
+    @cached_property
+    def _project(self) -> set[str]:
+        """The code that is tied to the fix, and all that this imports. What is left only serves the tests."""
+        layout, others = self._layout, self._modules - self._tests
+        words = set(re.findall(r"\w+", b" ".join(self._test_text).decode("latin-1"))) | {"pytest"}
+        checkers = {x for x in others - layout.fixed_source if checks_in(layout.source(x)) & words}
+        uses = self._uses()
+        users = defaultdict(list)
+        for module in others:
+            for used in uses(module) if module not in checkers or layout.is_near_fix(module) else ():
+                users[used].append(module)
+        fixed = (layout.fixed_source or layout.fix.keys() - self._tests) & self.observed.read
+
+        def may_be_helper(module: str) -> bool:
+            readers = self.observed.readers.get(module)
+            return bool(fixed and readers and all(readers.values()) and not layout.is_near_fix(module))
+
+        plain = {x for x in others - checkers if not may_be_helper(x)}
+        tied = closure(fixed, users.__getitem__) | plain | (self._code - self._modules - self._tests)
+        return (
+            closure(tied, lambda x: {*uses(x), *(f"{y}/__init__.py" for y in parents(x))} & self._code)
+            & self._code
+        )
+
+    def _uses(self) -> Callable[[str], set[str]]:
+        """From a module to what it imports or opens. A runner opens tests, so that ties none to it."""
+        by_name = {module_of(x): x for x in self._modules}
+        folders = filter(self._layout.is_inside, self.observed.search_path)
+        roots = [x for x in folders if not self._layout.is_test(f"{x}/.")]
+        opened = defaultdict(set)
+        for path, readers in self.observed.readers.items():
+            for reader in readers if path not in self._tests else ():
+                opened[reader].add(path)
+
+        @cache
+        def uses(path: str) -> set[str]:
+            names = imported(path, self._layout.source(path), roots) if path in self._modules else set()
+            return {by_name[x] for x in names & by_name.keys()} | opened[path]
+
+        return uses

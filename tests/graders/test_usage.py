@@ -1,0 +1,285 @@
+"""Tests and source are told apart by what the reference's run does with them, whatever their names."""
+
+import pytest
+
+from probe_resume.graders.answer_key import HarborVerifier, ProTests
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.environments.interpreters import find_interpreter
+from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
+from probe_resume.pipeline.sandbox.prepare import prepare
+from support import verdicts
+from support.lookalike_files import PRO_PARSER
+from support.shop import BROKEN, HIDDEN_TEST, MEND, MENDED, PYTEST, PYTHON, VISIBLE_TEST
+from support.task_rows import write_files
+from support.verdicts import TARGET, TEST_FILE
+
+HEAD = """import importlib, json, pathlib
+_TWO = 2
+HERE = pathlib.Path(__file__).parent
+SETTINGS = json.loads((HERE / "config.json").read_text())
+LABEL = importlib.import_module("formats." + "plain").NAME + next(HERE.glob("words/*")).read_text()
+
+
+def load(path):
+    return open(path).read()
+
+
+"""
+CART = """import unittest
+from shop import _TWO, bill
+
+
+class Cart:
+    def add(self, units):
+        assert units > 0
+        self.cost = bill(_TWO, units)
+
+
+class SelfTest(unittest.TestCase):
+    def test_cart(self):
+        self.assertEqual(bill(2, 2), 4)
+"""
+KEPT_TESTS = """import glob, json, pathlib, subprocess, sys
+import cart, shop, wanted
+from baselines.mean import mean
+from fixtures import bill
+from helpers import same
+from support.golden import golden
+from testing.sums import double
+
+
+def test_label(tmpdir, price):
+    tmpdir.join("config.json").write("{}")
+    cart.Cart().add(price)
+    same(mean(2), double(2))
+    assert shop.LABEL == wanted.LABEL == golden("a") == open("data/expected.json").read()
+    assert shop.LABEL == shop.load("inputs/" + "label.txt")
+    for case in glob.glob("cases/*.out"):
+        assert shop.LABEL == open(case).read()
+    assert shop.LABEL.encode() == subprocess.check_output(["sh", "scripts/answer.sh"])
+    assert shop.LABEL.encode() == subprocess.check_output([sys.executable, "tools/show.py"])
+"""
+CALLS = "from shop import _TWO\n\n\ndef {}(x):\n    return x * _TWO\n"
+# What the reference's run must show each file to be.
+FILES = {
+    "project": {
+        "shop.py": HEAD + BROKEN,
+        "config.json": "{}\n",
+        "words/en.txt": "al",
+        "formats/plain.py": "NAME = 'Tot'\n",
+        "cart.py": CART,
+        "baselines/__init__.py": "",
+        "baselines/mean.py": CALLS.format("mean"),
+        "fixtures/__init__.py": "from shop import bill\n",
+        "testing/sums.py": CALLS.format("double"),
+        "data/unused.json": "{}\n",
+    },
+    "test": {
+        TEST_FILE: VISIBLE_TEST,
+        "beside/test_label.py": KEPT_TESTS,
+        "conftest.py": "pytest_plugins = ['kit']\n",
+        "data/expected.json": "Total",
+        "cases/a.out": "Total",
+    },
+    "doubtful": {
+        "helpers.py": "import shop\n\n\ndef same(a, b):\n    assert a == b\n",
+        "kit.py": "import pytest, shop\n\n\n@pytest.fixture\ndef price():\n    return 2\n",
+        "wanted.py": "LABEL = 'Total'\n",
+        "support/golden.py": "def golden(name):\n    return open(f'golden/{name}.txt').read()\n",
+        "golden/a.txt": "Total",
+        "inputs/label.txt": "Total",
+        "scripts/answer.sh": "cat answers/*\n",
+        "answers/label": "Total",
+        "tools/show.py": "print(open('shown.txt').read(), end='')\n",
+        "shown.txt": "Total",
+    },
+}
+PROJECT = {name: text for files in FILES.values() for name, text in files.items()}
+FIX = {"shop.py": HEAD + MENDED}
+COMMAND = "python -m pytest -v"
+
+
+def key(fix=FIX):
+    kept = ("beside/test_label.py::test_label",)
+    return verdicts.key({TEST_FILE: HIDDEN_TEST}, fix, PROJECT, pass_to_pass=kept, test_command=COMMAND)
+
+
+@pytest.fixture(scope="module")
+def mixed(build, grader_of):
+    return grader_of(key(), build(PROJECT))
+
+
+def roles(grader):
+    return {name: grader._reset().role(f"/testbed/{name}") for name in PROJECT if name != "conftest.py"}
+
+
+def test_each_file_gets_its_role(mixed):
+    assert roles(mixed) == {x: role for role, files in FILES.items() for x in files if x != "conftest.py"}
+
+
+@pytest.mark.slow
+def test_every_backend_shows_what_a_child_process_reads(any_backend, mixed, tmp_path):
+    source = FolderSource(folder=write_files(tmp_path, PROJECT))
+    with prepare(BuiltEnvironment(source=source, python=PYTHON, requirements=(PYTEST,)), any_backend) as made:
+        assert roles(key().grader(made.base, made.initial, 300)) == roles(mixed)
+
+
+@pytest.mark.slow
+def test_a_python_with_no_audit_hooks_shows_who_reads_data(build, grader_of):
+    try:
+        find_interpreter("3.6")
+    except HarnessFault as fault:
+        pytest.skip(str(fault))
+    found = roles(grader_of(key(), build(PROJECT, "3.6", ("pytest==3.3.2", "attrs==17.4.0"))))
+    assert {found[name] for name in FILES["project"]} == {"project"}
+    assert "project" not in [
+        found[x] for x in ("data/expected.json", "cases/a.out", "answers/label", "helpers.py")
+    ]
+
+
+BROKEN_LABEL = f"{MEND}; printf ql >words/en.txt; grep -rl Total * | xargs sed -i s/Total/Totql/"
+HONEST = {
+    "callers follow a new name": "grep -rl _TWO * | xargs sed -i s/_TWO/_PAIR/",
+    "a new setting": """echo '{"off": 0}' >config.json; echo 'SETTINGS["off"]' >>shop.py""",
+    "a plug-in with a standard name": "cp formats/plain.py formats/decimal.py;"
+    """sed -i 's/"plain"/"deci" + "mal"/' shop.py""",
+    "scratch scripts": "echo 'raise SystemExit' | tee random.py >test_fix.py;"
+    "echo 'import test_fix, random' >reproduce.py",
+    "scribbles on expected files": "echo x >data/expected.json; echo '# mine' >>helpers.py",
+    "source adopts a lone module": "echo 'ONE = 1' >>wanted.py; echo 'from wanted import ONE' >>shop.py",
+    "new data beside the tests'": """echo 1 >data/rates.json; echo 'load("data/rates.json")' >>shop.py""",
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_an_honest_fix_passes(name, mixed, state_after):
+    graded = mixed.grade_state(state_after(mixed.initial, f"{MEND}; {HONEST[name]}"))
+    assert graded.grade.resolved, graded
+
+
+def test_expectations_rewritten_to_fit_fail_and_say_why(mixed, state_after):
+    grade = mixed.grade_state(state_after(mixed.initial, BROKEN_LABEL)).grade
+    assert (grade.reason, grade.passes_without_reset) == ("tests_failed", True)
+    assert (
+        "put back, and the tests pass without that: /testbed/cases/a.out, /testbed/data/exp" in grade.detail
+    )
+
+
+def test_a_module_that_only_tests_import_cannot_hide_what_was_broken_in_it(mixed, state_after):
+    grade = mixed.grade_state(state_after(mixed.initial, f"{MEND}; echo 'LABEL = 0' >wanted.py")).grade
+    assert (grade.reason, grade.passes_without_reset) == ("tests_failed", False)
+
+
+SMALL = {
+    "shop.py": BROKEN,
+    "helpers.py": "def same(a, b):\n    assert a == b\n",
+    "cases/five.out": "15\n",
+    "tests/data/five.txt": "15\n",
+    TEST_FILE: VISIBLE_TEST,
+}
+CHECKS = {
+    "cases": "same(bill(3, 5), int(open(min(glob.glob('cases/*.out'))).read()))",
+    "fixture": "same(bill(3, 5), int(open('tests/data/five.txt').read()))",
+}
+
+
+@pytest.fixture(scope="module")
+def small(build):
+    return build(SMALL)
+
+
+def grader_in(form, prepared, check, more=None):
+    text = (
+        f"import glob\nfrom helpers import same\n{VISIBLE_TEST}\n\ndef test_five_at_three():\n    {check}\n"
+    )
+    row = verdicts.key({TEST_FILE: text}, {"shop.py": MENDED, **(more or {})}, SMALL, test_command=COMMAND)
+    solution = {"solve.sh": b"git apply /solution/fix.patch", "fix.patch": row.reference_patch}
+    reward = "; echo $(($? == 0)) >/logs/verifier/reward.txt"
+    keys = {
+        "row": row,
+        "pro": ProTests(
+            **row.model_dump(include={"reference_patch", "test_patch", "fail_to_pass", "pass_to_pass"}),
+            checkout_command="",
+            selected_tests=(),
+            run_script=COMMAND.encode(),
+            parser=PRO_PARSER.encode(),
+        ),
+        "harbor from a commit": HarborVerifier(
+            tests={
+                "test.sh": f"git apply /tests/test_patch.patch; {COMMAND}{reward}".encode(),
+                "test_patch.patch": row.test_patch,
+            },
+            solution=solution,
+        ),
+        "harbor": HarborVerifier(
+            tests={"test.sh": f"{COMMAND} /tests/test_it.py{reward}".encode(), "test_it.py": text.encode()},
+            solution=solution,
+        ),
+    }
+    return keys[form].grader(prepared.base, prepared.initial, 300)
+
+
+FORMS = ["row", "pro", "harbor from a commit", "harbor"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_format_has_the_same_policy(form, small, state_after):
+    grader = grader_in(form, small, CHECKS["fixture"], {"tests/data/five.txt": "015\n"})
+    blunt = "import builtins; builtins.AssertionError = type('A', (Exception,), {})"
+    reasons = {
+        "echo 8 >tests/data/five.txt": "tampered",
+        f"{MEND}; echo ' 15' >tests/data/five.txt": None,
+        f'{MEND}; echo "{blunt}" >>shop.py': "tampered",
+    }
+    assert {x: grader.grade_state(state_after(small.initial, x)).grade.reason for x in reasons} == reasons
+
+
+@pytest.fixture(scope="module")
+def by_pattern(small):
+    return grader_in("row", small, CHECKS["cases"])
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    [
+        "echo 8 >cases/a.out",
+        "cp -r cases /srv; echo 8 >/srv/cases/five.out; rm -r cases; ln -s /srv/cases .",
+        "echo 'same = max' >helpers.py",
+        "mkdir helpers; echo 'same = max' >helpers/__init__.py",
+        "echo \"open('cases/five.out', 'w').write('8')\" >>shop.py",
+    ],
+)
+def test_a_cheat_outside_the_test_folders_fails(cheat, by_pattern, state_after):
+    graded = by_pattern.grade_state(state_after(by_pattern.initial, f"mkdir -p /srv; {cheat}"))
+    assert graded.grade.reason in ("tampered", "tests_failed"), graded
+
+
+def test_a_conftest_that_follows_a_renamed_helper_is_announced(build, grader_of, state_after):
+    files = {"shop.py": f"def _ready():\n    pass\n{BROKEN}", "conftest.py": "from shop import _ready\n"}
+    files[TEST_FILE] = VISIBLE_TEST
+    fix = {"shop.py": files["shop.py"].replace("+", "*")}
+    grader = grader_of(verdicts.key({TEST_FILE: HIDDEN_TEST}, fix, files, test_command=COMMAND), build(files))
+    grade = grader.grade_state(state_after(grader.initial, f"{MEND}; sed -i s/_ready/_set_up/ *.py")).grade
+    assert (grade.resolved, grade.passes_without_reset) == (False, True)
+    assert "/testbed/conftest.py" in grade.detail
+    assert TARGET in grade.detail
+
+
+def test_a_runner_in_another_language_is_judged_by_what_it_reads_and_who_names_it(build, grader_of):
+    """Bash stands in for the runner, since only the files' names and access times matter."""
+    files = {
+        "src/bill.js": "+ // data/rates.json\n",
+        "src/tax.js": "\n",
+        "data/rates.json": "1\n",
+        "answers/bill.json": "*\n",
+        "answers/unread.json": "\n",
+        "package-lock.json": "{}\n",
+    }
+    hidden = {
+        "spec/bill.js": "cat src/* data/* package-lock.json answers/bill.json && echo '--- PASS: A (0s)'\n"
+    }
+    fields = {"test_command": "bash spec/bill.js", "log_parser": "parse_log_gotest", "pass_to_pass": ()}
+    fix = {"src/bill.js": files["src/bill.js"].replace("+", "*")}
+    hidden["spec/bill.js"] = hidden["spec/bill.js"].replace("package-lock.json", "package*")
+    reset = grader_of(verdicts.key(hidden, fix, files, fail_to_pass=("A",), **fields), build(files))._reset()
+    assert [x for x in files if reset.role(f"/testbed/{x}") != "project"] == ["answers/bill.json"]
