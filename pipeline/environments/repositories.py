@@ -1,7 +1,10 @@
 """Git on the host: mirrors in the cache, and work trees that hold nothing after their start."""
 
 import os
+import posixpath
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -43,14 +46,17 @@ def resolve(source: GitSource, cache: Path, *, refresh: bool) -> tuple[Path, str
     return mirror, commit
 
 
-def check_out(mirror: Path, commit: str, target: Path) -> None:
-    """Fetching one commit brings its ancestors and their tags, and no other object."""
-    target.mkdir()
+def check_out(source: GitSource, cache: Path, target: Path) -> None:
+    """With its submodules. Fetching one commit brings its ancestors and their tags, and no other object."""
+    mirror, commit = resolve(source, cache, refresh=False)
+    target.mkdir(exist_ok=True)
     git = _new_repository(target)
     git.fetch(
         "--quiet", "--no-write-fetch-head", "--update-head-ok", "--update-shallow", mirror, f"{commit}:main"
     )
     git.reset("--quiet", "--hard")
+    for path, submodule in _submodules(git, source.git):
+        check_out(submodule, cache, target / path)
     _settle(target)
     git.update_index("-q", "--refresh", with_exceptions=False)
 
@@ -62,6 +68,43 @@ def commit_all(target: Path, *, ignored_too: bool) -> None:
     git.commit("--quiet", "--allow-empty", "-m", "Initial state")
     git.repack("-adq")
     shutil.rmtree(target / ".git/logs", ignore_errors=True)
+
+
+def _submodules(git: Git, origin: str) -> Iterator[tuple[str, GitSource]]:
+    """Those that `git submodule update --init` would check out."""
+    rows = (
+        row.split("\t", 1) for row in git.ls_files("--stage", "-z").split("\0") if row.startswith("160000")
+    )
+    commits = {path: mode_and_commit.split()[1] for mode_and_commit, path in rows}
+    listing = (
+        git.config("--blob", "HEAD:.gitmodules", "--list", "-z", with_exceptions=False) if commits else ""
+    )
+    settings = dict(row.split("\n", 1) for row in listing.split("\0") if "\n" in row)
+    for key, path in settings.items():
+        name = key.removesuffix(".path")
+        url = settings.get(f"{name}.url")
+        if url and path in commits and settings.get(f"{name}.update") != "none":
+            commit = commits.pop(path)
+            yield path, GitSource(git=_submodule_origin(origin, path, url, commit), commit=commit)
+
+
+def _submodule_origin(origin: str, path: str, url: str, commit: str) -> str:
+    if not _is_remote(origin):
+        clone = Path(origin.removeprefix("file://"))
+        if _commit_in(clone / path / ".git", commit):  # checked out already, so no network is needed
+            return str(clone / path)
+        # A relative address starts at the clone's own origin.
+        origin = Git(clone).config("remote.origin.url", with_exceptions=False) or origin
+    elif not (_is_remote(url) or url.startswith(("./", "../"))):
+        raise Ungradable("invalid_task", f"{origin} has a submodule at {url}, which is no remote address")
+    if not url.startswith(("./", "../")):
+        return url
+    host, folder = re.findall(r"(?s)^(\w+://[^/]*|[^/]*:|)(.*)", origin)[0]
+    return str(host + posixpath.normpath(f"{folder}/{url}"))
+
+
+def _is_remote(url: str) -> bool:
+    return bool(re.match(r"(?:https?|ssh|git)://|[\w.@-]+:(?!:|//)", url))
 
 
 def _commit_in(mirror: Path, name: str) -> str:

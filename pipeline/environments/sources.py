@@ -25,12 +25,12 @@ def source_key(source: Source, cache: Path) -> str:
         case SdistSource():
             return digest("sdist", source.sha256.lower())
         case GitSource() if _FULL_COMMIT.fullmatch(source.commit):
-            return digest("git", source.commit)
+            return digest("git with submodules", source.commit)
         case GitSource():
             from probe_resume.pipeline.environments.repositories import resolve
 
             moves = source.git.startswith("/") and not re.fullmatch(r"[0-9a-f]{7,}", source.commit)
-            return digest("git", resolve(source, cache, refresh=moves)[1])
+            return digest("git with submodules", resolve(source, cache, refresh=moves)[1])
         case FolderSource():
             return digest("folder", folder_contents(source.folder, left_out_of(source, cache)))
 
@@ -44,7 +44,7 @@ def write_source(source: Source, cache: Path, target: Path) -> None:
             sdists.unpack_sdist(source, cache, target)
             repositories.commit_all(target, ignored_too=True)
         case GitSource():
-            repositories.check_out(*repositories.resolve(source, cache, refresh=False), target)
+            repositories.check_out(source, cache, target)
         case FolderSource():
             left_out = left_out_of(source, cache)
             shutil.copytree(

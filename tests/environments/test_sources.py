@@ -56,6 +56,22 @@ def test_nothing_after_the_start_is_in_a_git_source(inside, history):
     assert str(repository) not in seen
 
 
+@pytest.mark.parametrize("url", ["../shop", "/moved/away"])
+def test_a_git_source_brings_its_submodules_as_they_were(inside, history, tmp_path, url):
+    """One is found by a relative address, and one only in the clone that has it checked out."""
+    (shop, first), market = history, tmp_path / "market"
+    script = f"""git init -q {market}; cd {market}
+    git -c protocol.file.allow=always submodule -q add {shop} 'our stalls/shop'
+    git -C our*/shop checkout -q {first}; git config -f .gitmodules 'submodule.our stalls/shop.url' {url}
+    git add .; git -c user.name=t -c user.email=t@t.invalid commit -qm start
+    [ {url} = /moved/away ] || git submodule -q deinit --all"""
+    subprocess.run(["sh", "-ec", script], check=True)
+    look = "git status --short; cd our*/shop; cat shop.py; git cat-file --batch-all-objects --batch"
+    seen = inside(GitSource(git=str(market), commit="HEAD"), look)
+    assert seen.startswith(BROKEN)
+    assert "canary" not in seen
+
+
 def test_an_unknown_commit_makes_the_task_invalid(inside, history):
     with pytest.raises(Ungradable, match="has no commit"):
         inside(GitSource(git=str(history[0]), commit="1" * 40), ":")
