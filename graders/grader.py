@@ -108,18 +108,16 @@ class Grader(ABC):
         return self._grade(Candidate(self.initial, files=applied.files)).amended(repairs=applied.repairs)
 
     def grade_reference(self) -> Graded:
-        graded = self.guarded(self.run_reference)
-        if may_be_disturbed(graded.grade, graded.log):
-            graded = self.guarded(self.run_reference)
+        graded = self.patiently(self.run_reference)
         if was_stopped(graded.grade, graded.log) or (self.reference and not graded.grade.resolved):
             raise _failed_control(graded)
         return graded
 
     def grade_unpatched(self, reference: Grade | None = None) -> Graded:
         """For validation, which has only just run the reference, so there is no control."""
-        run = partial(self.run_tests, Candidate(self.initial), reference, self._limit_by(reference))
-        graded = self.guarded(run)
-        return self.guarded(run) if may_be_disturbed(graded.grade, graded.log) else graded
+        return self.patiently(
+            partial(self.run_tests, Candidate(self.initial), reference, self._limit_by(reference))
+        )
 
     @contextmanager
     def reference_state(self) -> Iterator[Snapshot]:
@@ -144,6 +142,17 @@ class Grader(ABC):
         except HarnessFault as fault:
             _logger.info("Running the tests again after a fault: %s", fault)
             return _timed(run)
+
+    def patiently(self, run: Callable[[], Graded]) -> Graded:
+        """`guarded`, with a second try if the machine may have spoilt the first."""
+        try:
+            graded = self.guarded(run)
+            if not may_be_disturbed(graded.grade, graded.log):
+                return graded
+        except Ungradable as problem:
+            if not problem.log:  # nothing ran
+                raise
+        return self.guarded(run)
 
     def _solved_state(self) -> Snapshot:
         with self.initial.fork(self.key_files(self._key.reference_patch, "reference patch")) as sandbox:

@@ -2,9 +2,13 @@
 
 import re
 import secrets
+import shlex
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from itertools import filterfalse
+from dataclasses import dataclass, field, replace
+from itertools import filterfalse, takewhile
+from pathlib import Path
+
+from probe_resume.pipeline.sandbox.interface import Entry, Snapshot
 
 START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
 # Nothing can be fetched, so pip builds with what is installed. It reads the isolation variable backwards.
@@ -15,6 +19,11 @@ _OFFLINE_PIP = {
     "PIP_RETRIES": 0,
     "PIP_DISABLE_PIP_VERSION_CHECK": 1,
 }
+_AFTER_INSTALL = (
+    f"unset SETUPTOOLS_SCM_PRETEND_VERSION {' '.join(_OFFLINE_PIP)}; "
+    "if grep -qs '^# for the reinstall' ~/.pydistutils.cfg; then rm ~/.pydistutils.cfg; fi"
+)
+_SECONDS_TO_FIND_VERSION = 600
 _APPLIES_TESTS = re.compile(r"(?ms)^git apply [^\n]*<<-? ?(['\"]?)(\w+)\1[^\n]*\n.*?^\2$\n?")
 # These show the candidate or reset tests by its own .git. The grader has put the hidden tests in already.
 _USES_GIT = re.compile(r"git (?:-c \S+ )?(?:status|show|diff|checkout [0-9a-f]{7,})\b(?:(?!&&|;).)*")
@@ -39,7 +48,7 @@ class Script:
         tests = []
         for line in _steps(_APPLIES_TESTS.sub("", after), hidden):
             if START in line:
-                tests.append(f"unset {' '.join(_OFFLINE_PIP)}")
+                tests.append(_AFTER_INSTALL)
             tests += ["__status=$?", line, 'trap "exit $__status" EXIT'] if END in line else [line]
         return cls((f"export {offline}", *_steps(before, hidden)), "\n".join(tests))
 
@@ -59,6 +68,18 @@ class Script:
         firsts = (next(filterfalse(_BEFORE_PROGRAM.fullmatch, command.split()), "") for command in commands)
         words = {word.strip("'\"").removeprefix("./") for word in firsts if word}
         return words | {f"{word}.py" for word in words}
+
+    def keeping_version(self, initial: Snapshot) -> "Script":
+        """Offline, a build lacks tools such as setuptools-scm, and would install the project as 0.0.0."""
+        before = tuple(takewhile(lambda line: not _INSTALLS.search(line), self.setup))
+        if before == self.setup:
+            return self
+        program = Path(__file__).with_name("keep_version.py").read_text(encoding="utf-8")
+        probe = "\n".join([*before, f"python -c {shlex.quote(program)} >/tmp/keep-version"])
+        with initial.fork({"/tmp/probe.sh": Entry(probe.encode())}) as sandbox:
+            sandbox.shell.run("/bin/bash /tmp/probe.sh", _SECONDS_TO_FIND_VERSION)
+            lines = [entry.data.decode(errors="replace") for _, entry in sandbox.read(["/tmp/keep-version"])]
+        return replace(self, setup=(*before, *lines, *self.setup[len(before) :]))
 
     def without_install(self) -> "Script":
         return Script(tuple(_INSTALLS.sub(r": \g<0>", line) for line in self.setup), self.tests)

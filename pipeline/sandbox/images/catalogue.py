@@ -14,7 +14,7 @@ from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.sandbox.images.source import Delivery, ImageConfig, Source
 from probe_resume.pipeline.sandbox.images.unpacking import BadLayer, unpack_layer
-from probe_resume.pipeline.sandbox.layers.store import LayerStore
+from probe_resume.pipeline.sandbox.layers.store import LayerStore, is_built
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
@@ -57,7 +57,7 @@ class Catalogue:
     def _complete(self, path: Path) -> _Record | None:
         with suppress(FileNotFoundError):
             record = _Record.model_validate_json(path.read_bytes())
-            if all(layer.is_dir() for layer in self.layers(record.config)):
+            if all(map(is_built, self.layers(record.config))):
                 return record
         return None
 

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.environments.archives import StoredFile
 from probe_resume.pipeline.sandbox.interface import Change, Entry, Snapshot, StoredLayer
 from probe_resume.pipeline.sandbox.layers.recipes import Root
 from probe_resume.pipeline.sandbox.layers.stack import LayerStack, readable
-from probe_resume.pipeline.sandbox.layers.store import LayerStore
+from probe_resume.pipeline.sandbox.layers.store import LayerStore, first_file
 
 
 class LayeredSnapshot(Snapshot):
@@ -24,13 +25,27 @@ class LayeredSnapshot(Snapshot):
         self.workdir = root.launch.workdir
         self.identity = root.identity
         self._held = added
+        self._samples = [first_file(layer) or layer for layer in self.layers]
         store.hold(added)
 
+    def check_layers(self) -> None:
+        """A layer that was emptied or deleted is a HarnessFault. Its missing files would fail a fix."""
+        for layer, sample in zip(self.layers, self._samples, strict=True):
+            try:
+                os.lstat(sample)
+            except FileNotFoundError:
+                raise HarnessFault(f"the cached layer {layer} was emptied or deleted while in use") from None
+            except PermissionError:  # a folder that its sandbox closed to us
+                continue
+
     def changes(self) -> dict[str, Change]:
+        self.check_layers()
         return LayerStack(self.layers).changes_since(LayerStack(self.root.layers))
 
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
-        return LayerStack(self.layers).read(paths)
+        self.check_layers()
+        yield from LayerStack(self.layers).read(paths)
+        self.check_layers()
 
     def stored_layers(self) -> Iterator[StoredLayer]:
         # With its date, since a layer that is built anew may hold newer packages.

@@ -7,12 +7,33 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from probe_resume.pipeline.core.cache import cached, remove
 from probe_resume.pipeline.core.scratch import LockedFolder, abandoned
 
 _MAX_WAITING_DELETIONS = 32
+_FILELESS = ".fileless"  # beside a layer that never held a file
+
+
+def first_file(layer: Path) -> str | None:
+    """Any path in it but a folder. If that goes, someone has emptied the layer."""
+    folders = [str(layer)]
+    while folders:
+        with suppress(OSError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                if not entry.is_dir(follow_symlinks=False):
+                    return entry.path
+                folders.append(entry.path)
+    return None
+
+
+def is_built(layer: Path) -> bool:
+    """A cleaner of old files may take a layer's files and leave its folders."""
+    return bool(first_file(layer)) or (layer.is_dir() and layer.with_suffix(_FILELESS).exists())
 
 
 class LayerStore:
@@ -34,14 +55,21 @@ class LayerStore:
 
     def layer(self, key: str, fill: Callable[[Path], object]) -> Path:
         """A cached layer, which `fill` writes into an empty folder the first time."""
+        entry = self.root / key
 
         def build(folder: Path) -> None:
             folder.mkdir()
             fill(folder)
+            if not first_file(folder):
+                entry.with_suffix(_FILELESS).touch()
             if self.owner is not None:
                 subprocess.run(["chown", "-hR", f"{self.owner}:{self.owner}", folder], check=True)
 
-        return cached(self.root / key, build)
+        if entry.exists() and not is_built(entry):
+            with FileLock(entry.with_suffix(".lock")):
+                if not is_built(entry):
+                    remove(entry)
+        return cached(entry, build)
 
     def new_folder(self) -> Path:
         """A scratch folder with one user."""

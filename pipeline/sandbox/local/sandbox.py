@@ -43,6 +43,7 @@ class LocalSnapshot(LayeredSnapshot):
         self.host = host
 
     def fork(self, files: Files | None = None, *, read_only: bool = False) -> "LocalSandbox":
+        self.check_layers()
         try:
             return self._new_sandbox(files or {}, read_only)
         except Wrecked as failure:
@@ -164,6 +165,11 @@ class LocalSandbox(Sandbox):
         self.tree.send(self.tree.first, number)
 
     def _fault(self) -> Exception | None:
+        try:
+            if not self._ended:
+                self._origin.check_layers()
+        except HarnessFault as fault:
+            return fault
         if not self._ended and self._process and (self._process.poll() or 0) < 0:
             return HarnessFault("the sandbox was stopped from outside")  # nothing inside can signal that one
         if not self._ended and free_disk(self._store.root) < RESERVE_BYTES // 8:
