@@ -1,10 +1,11 @@
-"""Searches a prepared state for its task's answer, by content."""
+"""Searches a prepared state for its task's answer, by content, and removes what holds it."""
 
 import json
+import logging
 import posixpath
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from os import fsdecode
 from pathlib import Path, PurePosixPath
@@ -12,22 +13,61 @@ from shlex import quote
 from typing import NamedTuple
 
 from probe_resume.graders.answer_key import AnswerKey, HarborVerifier
+from probe_resume.graders.judge import some
 from probe_resume.pipeline.core.cache import cached
-from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.line_index import Contents, LineIndex, Place, squeezed
-from probe_resume.pipeline.sandbox.interface import Snapshot, TooLarge
+from probe_resume.pipeline.sandbox.interface import Backend, Snapshot, TooLarge
+from probe_resume.pipeline.sandbox.prepare import Prepared
 from probe_resume.pipeline.tasks.answer_lines import Addition, additions, holders, is_test_code
+from probe_resume.pipeline.tasks.loaded import LoadedTask
 
 _VERSION = 1  # of the rules, since results are cached
 _SHORTEST_COPY = 40  # characters, without spaces
-_SECONDS_FOR_GIT = 600
+_SECONDS = 600
+
+log = logging.getLogger(__name__)
 
 
 class Leak(NamedTuple):
     where: str  # the file, and its name in an archive
     remove: str  # the file, its archive, or the whole package that it is part of
     is_committed: bool  # so git would still have it
+
+
+def without_leaks(
+    loaded: LoadedTask,
+    states: Prepared,
+    backend: Backend,
+    validate: Callable[[Snapshot], object],
+    cache: Path,
+) -> tuple[Snapshot, tuple[str, ...]]:
+    """The state for agents to start in, which the caller closes, and the paths that were removed from it.
+
+    Raises Ungradable where the answer is there and the task does not `validate` without what holds it.
+    """
+    leaks = find_leaks(loaded.key, loaded.task.statement, states.initial, cache)
+    if not leaks:
+        return states.initial, ()
+    found = f"The prepared state holds the answer, in {some(sorted({leak.where for leak in leaks}))}."
+    if any(leak.is_committed for leak in leaks):
+        raise Ungradable("invalid_task", f"{found} It is in the repository's history too.")
+    with ExitStack() as on_failure:
+        cleaned = on_failure.enter_context(backend.derive(states.initial, _removal_script(leaks), _SECONDS))
+        try:
+            validate(cleaned)
+        except Ungradable as problem:
+            try:
+                validate(states.initial)
+            except Ungradable as anyway:
+                raise Ungradable(anyway.reason, f"{anyway.detail} {found}", anyway.log) from None
+            detail = f"{found} Without that, the task does not validate. {problem.detail}"
+            raise Ungradable("invalid_task", detail, problem.log) from None
+        on_failure.pop_all()
+    removed = tuple(sorted({leak.remove for leak in leaks}))
+    log.info("%s: removed %s, for holding the answer", loaded.task.instance_id, ", ".join(removed))
+    return cleaned, removed
 
 
 def find_leaks(key: AnswerKey, statement: str, state: Snapshot, cache: Path) -> list[Leak]:
@@ -38,7 +78,7 @@ def find_leaks(key: AnswerKey, statement: str, state: Snapshot, cache: Path) -> 
     return [Leak(*leak) for leak in json.loads(entry.read_bytes())]
 
 
-def removal_script(leaks: list[Leak]) -> str:
+def _removal_script(leaks: list[Leak]) -> str:
     lines = ["set -e"]
     for path in sorted({PurePosixPath(leak.remove) for leak in leaks}):
         bytecode = f"{quote(f'{path.parent}/__pycache__/{path.stem}')}.*.pyc {quote(f'{path}c')}"
@@ -110,7 +150,7 @@ class _Search:
         # Naming the repository passes git's check of who owns the folder.
         command = f"git --git-dir=.git --work-tree=. ls-files -z --recurse-submodules >{listing}"
         with self._state.fork() as sandbox:
-            if sandbox.shell.run(f"mkdir -p /tmp; {command}", _SECONDS_FOR_GIT).timed_out:
+            if sandbox.shell.run(f"mkdir -p /tmp; {command}", _SECONDS).timed_out:
                 raise HarnessFault("listing the repository's files timed out")
             names = dict(sandbox.read([listing]))[listing].data.split(b"\0")[:-1]
         return {self._in_repository(fsdecode(name)) for name in names}
