@@ -78,3 +78,6 @@ def _remove_all(paths: list[Path]) -> None:
         remove(doomed)
         if doomed.exists():
             raise InputError(f"Cannot remove {doomed}. Was it made by another user?")
+        if path.parent.name in _SHELVES:
+            with suppress(OSError):  # it holds more
+                path.parent.rmdir()

@@ -18,7 +18,7 @@ from typing import IO, Any
 StoredFile = tuple[str, IO[bytes] | str]  # a path, with its content or the path that it is a hard link to
 
 _PIECE_BYTES = 8 * 2**20
-_MAX_UNPACKED_BYTES = 4 * 2**30  # for each file; test data includes archive bombs
+_MAX_UNPACKED_BYTES = 16 * 2**30  # for each file, over all its levels; test data includes archive bombs
 _MAX_DEPTH = 8  # a .conda file is three deep: zip, zstd, tar
 _DAMAGE = (
     *(OSError, EOFError, ValueError, RuntimeError, struct.error),
@@ -30,7 +30,10 @@ log = logging.getLogger(__name__)
 
 def texts_in(path: str, content: IO[bytes]) -> Iterator[tuple[str, bytes]]:
     """Pieces of text that end at line ends, each with its name in the archive, which is empty for none."""
-    return _Unpacker(path).texts(content, "", 0)
+    unpacker = _Unpacker(path)
+    yield from unpacker.texts(content, "", 0)
+    if unpacker.room <= 0:
+        log.warning("%s is too large to be searched to its end", path)
 
 
 def tar_files(stream: IO[bytes], top: str = "") -> Iterator[StoredFile]:

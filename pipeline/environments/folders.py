@@ -34,9 +34,10 @@ def is_history_or_bytecode(path: Path) -> bool:
 
 def left_out_of(source: FolderSource, cache: Path) -> LeftOut:
     """Our outputs hold patches and hidden tests, and must not change the task by appearing."""
-    named = {cache.resolve(), *(source.folder / name for name in source.withheld), *_exported(source.folder)}
+    withheld = {source.folder / name for name in source.withheld}
+    named = {cache.resolve(), *_exported(source.folder)}
 
-    def is_withheld(path: Path) -> bool:
+    def is_output(path: Path) -> bool:
         if path in named or path.is_symlink():
             return path in named
         if not path.is_dir():
@@ -44,9 +45,9 @@ def left_out_of(source: FolderSource, cache: Path) -> LeftOut:
         if path.name == "repos_cache" or (path / "CACHEDIR.TAG").is_file() or _is_run(path):
             return True
         named.update(_exported(path))
-        return any(path.iterdir()) and all(map(is_withheld, path.iterdir()))  # such as runs/
+        return any(path.iterdir()) and all(map(is_output, path.iterdir()))  # such as runs/
 
-    return lambda path: is_history_or_bytecode(path) or is_withheld(path)
+    return lambda path: is_history_or_bytecode(path) or path in withheld or is_output(path)
 
 
 def folder_paths(folder: Path, left_out: LeftOut) -> Iterator[Path]:

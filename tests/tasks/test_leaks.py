@@ -17,6 +17,7 @@ from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.tasks.leaks import find_leaks
 from probe_resume.pipeline.tasks.load import load_tasks
 from support.lookalike_files import HIDDEN_TEST, REFERENCE
+from support.lookalikes import FORMATS
 from support.shop import BROKEN, MENDED, shop_row, write_tasks
 from support.task_rows import write_files, write_rows
 
@@ -60,14 +61,18 @@ PACKED = {
 
 
 def contents_of(*layers):
-    streams = ([(x, data if isinstance(data, str) else io.BytesIO(data)) for x, data in y.items()] for y in layers)
+    streams = (
+        [(x, data if isinstance(data, str) else io.BytesIO(data)) for x, data in y.items()] for y in layers
+    )
     return Contents([LineIndex.of(layer) for layer in streams])
 
 
 @pytest.mark.parametrize("form", PACKED)
 def test_lines_are_found_in_archives_of_any_name_and_damage_is_passed_over(form):
     contents = contents_of({"/cut": PACKED[form][:40], "/whole": PACKED[form], "/link": "/whole"})
-    assert contents.holding(lines_of(FIX)) == {Place(x, "lib/shop.py"): lines_of(FIX) for x in ("/whole", "/link")}
+    assert contents.holding(lines_of(FIX)) == {
+        Place(x, "lib/shop.py"): lines_of(FIX) for x in ("/whole", "/link")
+    }
 
 
 def test_a_replaced_file_is_not_found():
@@ -76,13 +81,20 @@ def test_a_replaced_file_is_not_found():
 
 def test_an_archive_bomb_is_read_only_so_far(monkeypatch):
     monkeypatch.setattr(archives, "_MAX_UNPACKED_BYTES", 2**20)
+    monkeypatch.setattr(archives, "_PIECE_BYTES", 2**16)
     bomb = io.BytesIO(gzip.compress(tar({"a": b"line\n" * 2**21})))
     assert 0 < sum(len(text) for _, text in archives.texts_in("/bomb", bomb)) < 2**21
 
 
 @pytest.mark.slow
-def test_each_format_is_searched_on_each_backend(any_lookalike, any_backend, cache):
-    loaded = any_lookalike.load()
+@pytest.mark.parametrize(
+    ("form", "any_settings"),
+    [*((form, "local") for form in FORMATS), ("swebench", "docker"), ("harbor", "live")],
+    indirect=["any_settings"],
+    scope="session",
+)
+def test_each_format_is_searched_on_each_backend(lookalikes, form, any_backend, cache):
+    loaded = getattr(lookalikes, form)().load()
     planted = {
         "/opt/pkgs/shop-2.conda": PACKED["conda"],
         "/opt/later/shop.py": FIX,

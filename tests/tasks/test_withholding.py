@@ -71,10 +71,10 @@ LOG = "FAILED tests/test_shop.py::test_five_at_three - assert 8 == 15\n"
     [
         (".env.local", "OPENAI_API_KEY=sk-1\n"),
         (".envrc", "export ANTHROPIC_API_KEY='a'\n"),
-        ("scripts/go.sh", f"curl -H 'Authorization: Bearer {KEY}'\n"),
-        ("scripts/old.sh", "OPENAI_API_KEY=sk-proj-4aZ81kkd0Qm2LLp9x7 probe-resume run\n"),
+        ("go.sh", f"curl -H 'Authorization: Bearer {KEY}'\n"),
+        ("old.sh", "OPENAI_API_KEY=sk-proj-4aZ81kkd0Qm2LLp9x7 probe-resume run\n"),
         ("history.db", f"\0\0{KEY}\0"),
-        ("logs/test_output.txt", LOG),
+        ("test_output.txt", LOG),
         ("report.json", json.dumps({"success": ["tests/test_shop.py::test_five_at_three"]})),
         ("page.html", f"<pre>{html.escape(MENDED)}</pre>"),
         ("trace.json", json.dumps({"observation": f"$ cat shop.py\n{MENDED}"})),
