@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import tarfile
 import zipfile
@@ -10,16 +11,17 @@ import zipfile
 import pyarrow
 import pytest
 
+import probe_resume
 from probe_resume.pipeline.environments import archives
 from probe_resume.pipeline.environments.line_index import Contents, LineIndex, Place, lines_of
+from probe_resume.pipeline.runs.results import read_results
+from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.tasks.leaks import find_leaks
-from probe_resume.pipeline.tasks.load import load_tasks
 from support.lookalike_files import HIDDEN_TEST, REFERENCE
 from support.lookalikes import FORMATS
 from support.shop import BROKEN, MENDED, shop_row, write_tasks
-from support.task_rows import write_files, write_rows
 
 FIX = REFERENCE.encode()
 
@@ -116,3 +118,39 @@ def test_each_format_is_searched_on_each_backend(lookalikes, form, any_backend, 
 def test_a_backend_with_no_layers_is_read_through_its_files(initial):
     ((_, files),) = Snapshot.stored_layers(initial)
     assert next(content.read() for path, content in files() if path == "/testbed/shop.py") == BROKEN.encode()
+
+
+def task_with_a_later_release(folder, **environment):
+    """Its `install` command stands for an image's maker, who left the release in two places."""
+    row = shop_row()
+    release = "/opt/venv/lib/python3*/site-packages"
+    row["environment"] |= environment | {
+        "install": f"cd {release}; mkdir later; printf '{MENDED}' >later/shop.py; tar czf /opt/shop-2.tgz later"
+    }
+    return write_tasks(folder, row)
+
+
+@pytest.mark.slow
+def test_what_holds_the_answer_is_gone_before_an_agent_starts(tmp_path, cache):
+    tasks = task_with_a_later_release(tmp_path)
+    search = "ls /opt/*.tgz 2>/dev/null; grep -rls 'unit_price \\* units' /opt /testbed; echo searched"
+    with (
+        probe_resume.open_task(tasks, "shop", cache=cache, no_validate=True) as task,
+        task.initial.fork() as fork,
+    ):
+        assert fork.shell.run(search, 60).output == "searched\n"
+    probe_resume.grade(tasks, "gold", tmp_path / "run", cache=cache)
+    (result,) = read_results(tmp_path / "run")
+    record = json.loads(TrialFolder.of(tmp_path / "run", result).environment.read_bytes())
+    assert result.outcome == "resolved"
+    assert [path.rpartition("/")[2] for path in record["removed"]] == ["shop-2.tgz", "shop.py"]
+    assert "git" in record["host_programs"]
+
+
+@pytest.mark.slow
+def test_a_task_that_needs_what_holds_the_answer_is_excluded_with_the_path(tmp_path, cache):
+    tasks = task_with_a_later_release(tmp_path, test_command="ls /opt/shop-2.tgz && python -m pytest -rA")
+    probe_resume.grade(tasks, "gold", tmp_path / "run", cache=cache, no_validate=True)
+    (result,) = read_results(tmp_path / "run")
+    assert (result.outcome, result.reason) == ("excluded", "invalid_task")
+    assert "/opt/shop-2.tgz (later/shop.py)" in result.detail
