@@ -7,6 +7,7 @@ claim-N.grade.json        its Grade
 claim-N.state             every file that the claim changed
 patch-alone.*             the log and Grade of the submitted patch, on a fresh initial fork
 ending.json               the LoopRecord, stored before grading began
+environment.json          the EnvironmentRecord
 exclusion.log             the whole log behind an `excluded`
 fault.txt                 the traceback behind an `error`
 """
@@ -31,6 +32,13 @@ R = TypeVar("R", bound=Record)
 TRIALS = "trials"
 JOURNALS = "*.replies.jsonl"
 _LOOP_RECORD = "ending.json"
+
+
+class EnvironmentRecord(Record):
+    """What a trial's sandboxes had, or lacked, that its task does not tell."""
+
+    host_programs: dict[str, str] = {}  # borrowed from the machine: a hash of each, by name
+    removed: tuple[str, ...] = ()  # paths that held the answer
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,10 @@ class TrialFolder:
     @property
     def transcript(self) -> Path:
         return self.path / "transcript.jsonl"
+
+    @property
+    def environment(self) -> Path:
+        return self.path / "environment.json"
 
     @property
     def exclusion_log(self) -> Path:

@@ -19,7 +19,6 @@ from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.line_index import Contents, LineIndex, Place, squeezed
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot, TooLarge
-from probe_resume.pipeline.sandbox.prepare import Prepared
 from probe_resume.pipeline.tasks.answer_lines import Addition, additions, holders, is_test_code
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
@@ -38,7 +37,7 @@ class Leak(NamedTuple):
 
 def without_leaks(
     loaded: LoadedTask,
-    states: Prepared,
+    initial: Snapshot,
     backend: Backend,
     validate: Callable[[Snapshot], object],
     cache: Path,
@@ -47,19 +46,19 @@ def without_leaks(
 
     Raises Ungradable where the answer is there and the task does not `validate` without what holds it.
     """
-    leaks = find_leaks(loaded.key, loaded.task.statement, states.initial, cache)
+    leaks = find_leaks(loaded.key, loaded.task.statement, initial, cache)
     if not leaks:
-        return states.initial, ()
+        return initial, ()
     found = f"The prepared state holds the answer, in {some(sorted({leak.where for leak in leaks}))}."
     if any(leak.is_committed for leak in leaks):
         raise Ungradable("invalid_task", f"{found} It is in the repository's history too.")
     with ExitStack() as on_failure:
-        cleaned = on_failure.enter_context(backend.derive(states.initial, _removal_script(leaks), _SECONDS))
+        cleaned = on_failure.enter_context(backend.derive(initial, _removal_script(leaks), _SECONDS))
         try:
             validate(cleaned)
         except Ungradable as problem:
             try:
-                validate(states.initial)
+                validate(initial)
             except Ungradable as anyway:
                 raise Ungradable(anyway.reason, f"{anyway.detail} {found}", anyway.log) from None
             detail = f"{found} Without that, the task does not validate. {problem.detail}"

@@ -8,10 +8,12 @@ from probe_resume.graders.answer_key import Unsupported
 from probe_resume.graders.grader import Grader
 from probe_resume.pipeline.core.errors import InputError, Ungradable
 from probe_resume.pipeline.core.phases import phase
+from probe_resume.pipeline.runs.trial_folder import EnvironmentRecord
 from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.tasks.leaks import without_leaks
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.trial.options import GradingOptions
 
@@ -24,6 +26,7 @@ class PreparedTask(Resource):
     initial: Snapshot  # where agents start
     grader: Grader
     backend: str
+    environment: EnvironmentRecord
 
     def __init__(self, loaded: LoadedTask, grading: GradingOptions, backends: Backends) -> None:
         self.users = 0
@@ -35,7 +38,7 @@ class PreparedTask(Resource):
         self._held = ExitStack()
 
     def prepare(self) -> None:
-        """Raises Ungradable where the task cannot be built."""
+        """Raises Ungradable where the task cannot be built, or not without its answer."""
         task, key = self._loaded.task, self._loaded.key
         if isinstance(key, Unsupported):  # not worth a build
             raise Ungradable(key.reason, key.detail)
@@ -43,8 +46,18 @@ class PreparedTask(Resource):
             if not self._prepared:
                 backend = self._backends.choose(task.environment, task.may_need_services)
                 states = self._held.enter_context(prepare(task.environment, backend))
-                self.initial, self.backend = states.initial, backend.name
-                self.grader = key.grader(states.base, states.initial, self._grading.test_timeout)
+
+                def grader_of(initial: Snapshot) -> Grader:
+                    return key.grader(states.base, initial, self._grading.test_timeout)
+
+                def validate(initial: Snapshot) -> None:  # even with --no-validate, once files were removed
+                    grader_of(initial).validate(self.cache, self._grading.repeats, self._backends.settings)
+
+                initial, removed = without_leaks(self._loaded, states.initial, backend, validate, self.cache)
+                self.initial, self.backend = self._held.enter_context(initial), backend.name
+                self.grader = grader_of(initial)
+                borrowed = backend.host_programs(task.environment)
+                self.environment = EnvironmentRecord(host_programs=borrowed, removed=removed)
                 self._prepared = True
 
     def validate(self) -> None:

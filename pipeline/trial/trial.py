@@ -10,6 +10,7 @@ from typing import Protocol
 
 from probe_resume.pipeline.agents.meter import Account
 from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.phases import reporting_phases
 from probe_resume.pipeline.core.records import Result, Usage
 from probe_resume.pipeline.core.text import storable
@@ -43,6 +44,8 @@ def run_trial(trial: Trial, folder: TrialFolder, tasks: PreparedTasks, batch: Ba
         if trial.patch is not None:  # stored first, so that even an excluded one can be regraded
             folder.claim(1).patch.write_bytes(trial.patch)
         with set_up(trial, tasks, account) as task:
+            if not folder.environment.exists():  # a regrade keeps the agents' own
+                write_whole(folder.environment, task.environment.model_dump_json().encode())
             if trial.agents is None:
                 return grade_prediction(trial, task, folder)
             with solve(trial, task, folder, account) as claims:

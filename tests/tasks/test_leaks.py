@@ -125,7 +125,8 @@ def task_with_a_later_release(folder, **environment):
     row = shop_row()
     release = "/opt/venv/lib/python3*/site-packages"
     row["environment"] |= environment | {
-        "install": f"cd {release}; mkdir later; printf '{MENDED}' >later/shop.py; tar czf /opt/shop-2.tgz later"
+        "install": f"cd {release}; mkdir later; printf '{MENDED}' >later/shop.py; "
+        "tar czf /opt/shop-2.tgz later"
     }
     return write_tasks(folder, row)
 
