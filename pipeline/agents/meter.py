@@ -1,7 +1,7 @@
 """One trial's clock and purse, shared by its actor and its critic."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -37,6 +37,7 @@ class Meter:
         self.usage: dict[Agent, Usage] = {"actor": Usage(), "critic": Usage()}
         self.account = account
         self.time_limit = time_limit
+        self.marked = 0.0  # the time of the trial's last step
         self._max_cost = max_cost
         self._clock = clock
         self._started = clock()
@@ -48,6 +49,11 @@ class Meter:
     @property
     def seconds_left(self) -> float:
         return max(0.0, self.time_limit - self.seconds)
+
+    @property
+    def seconds_to_tell(self) -> float:
+        """The time left, within a second. Right after a step it is the same again in a continued trial."""
+        return max(0.0, self.time_limit - self.marked - int(self.seconds - self.marked))
 
     @property
     def cost_usd(self) -> float | None:
@@ -62,6 +68,14 @@ class Meter:
         """Count a reply that an interrupted attempt at this trial already paid for."""
         self.usage[agent] += usage
         self._started -= seconds
+
+    def mark(self) -> None:
+        self.marked = round(self.seconds, 3)
+
+    def restore(self, seconds: float, usage: Mapping[Agent, Usage]) -> None:
+        """Go on from an earlier moment of the trial, whose spend the account has already."""
+        self.usage.update(usage)
+        self._started, self.marked = self._clock() - seconds, seconds
 
     def refund(self, seconds: float) -> None:
         """Give back time that turned out to be lost to the provider."""

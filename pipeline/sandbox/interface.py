@@ -1,7 +1,7 @@
 """What every backend provides. probe_resume.conformance holds each of them to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from io import BytesIO
 from os import fsdecode
@@ -40,11 +40,21 @@ class Entry:
     mtime_ns: int | None = field(default=None, compare=False)  # None: now
 
 
+@dataclass(frozen=True)
+class FileVersion:
+    size: int
+    stamp: object  # differs whenever the file may
+
+
 # Paths are absolute and literal: no symbolic link in them is ever followed. None deletes, with
 # all that lies below. Missing parents are created, replacing any file or link in their way.
 Files = Mapping[str, Entry | None]
 Change = Literal["added", "modified", "deleted"]
 StoredLayer = tuple[str, Callable[[], Iterable[StoredFile]]]  # a name for its content, and its files
+
+
+def is_within(path: str, folders: Collection[str]) -> bool:
+    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
 
 
 class Shell(Protocol):
@@ -85,6 +95,19 @@ class Sandbox(Resource):
     @abstractmethod
     def processes(self) -> list[str]:
         """Command lines of whatever runs besides the shell."""
+
+    def file_versions(self, skipped: Collection[str] = ()) -> dict[str, FileVersion | None]:
+        """The paths that a snapshot's `changes` would give, but for `skipped` and all below. None: deleted.
+
+        Checkpoints read a file again only when its version changes, so a backend should know better.
+        """
+        with self.snapshot() as state:
+            changes = state.changes().items()
+        return {
+            path: None if change == "deleted" else FileVersion(0, object())
+            for path, change in changes
+            if not is_within(path, skipped)
+        }
 
 
 class Snapshot(Resource):

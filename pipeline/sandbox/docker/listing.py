@@ -16,7 +16,7 @@ from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.image_cache import Image
 from probe_resume.pipeline.sandbox.docker.writing import WHITEOUT_PREFIX
-from probe_resume.pipeline.sandbox.interface import Change, Wrecked
+from probe_resume.pipeline.sandbox.interface import Change, FileVersion, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH
 
@@ -71,6 +71,13 @@ class Listing:
             elif bool(old) != bool(now):
                 changes[path] = "deleted" if old else "added"
         return changes
+
+    def versions_since(self, earlier: "Listing") -> dict[str, FileVersion | None]:
+        versions: dict[str, FileVersion | None] = dict.fromkeys(changes := self.changes_since(earlier))
+        for record in self._records():
+            if changes.get(path := _parse(record)[0], "deleted") != "deleted":
+                versions[path] = FileVersion(int(record.split()[1]), record)
+        return versions
 
     def require_committable(self) -> None:
         """A commit would take such a file for an order to delete another, which we would not know of."""

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
@@ -21,10 +21,12 @@ from probe_resume.pipeline.sandbox.interface import (
     Change,
     Entry,
     Files,
+    FileVersion,
     Sandbox,
     Snapshot,
     StoredLayer,
     Wrecked,
+    is_within,
 )
 from probe_resume.pipeline.sandbox.layers.stack import parts
 from probe_resume.pipeline.sandbox.shell.launch import Launch, is_shell_itself
@@ -128,6 +130,12 @@ class DockerSandbox(Sandbox):
             return iter(())
         with self._paused():  # or a folder could become a link while we walk through it
             return iter(list(Reader(self.container).read(paths)))
+
+    def file_versions(self, skipped: Collection[str] = ()) -> dict[str, FileVersion | None]:
+        with self._paused():
+            listing = Listing(self._root.host, self._root.image, self.container)
+        versions = listing.versions_since(self._root.listing())
+        return {path: version for path, version in versions.items() if not is_within(path, skipped)}
 
     def processes(self) -> list[str]:
         with self._blaming_the_end():

@@ -15,7 +15,7 @@ from probe_resume.pipeline.sandbox.system_calls import copy_file_range
 MAX_PATH_BYTES = 3000  # leaves room for the cache's own path below PATH_MAX
 MAX_DEPTH = 200  # reading a tree takes time in the cube of its depth
 # A file written within one tick of the kernel's clock could change again and keep its timestamps.
-_CLOCK_TICK_NS = 10_000_000
+CLOCK_TICK_NS = 10_000_000
 
 _Version = tuple[int, int, int]  # inode, ctime and size
 
@@ -29,7 +29,7 @@ class LayerCopier:
 
     def copy_to(self, layer: Path, mapped: Collection[str] = ()) -> None:
         """`mapped` names files that processes can write through memory, which leaves no timestamp."""
-        settled_before = time.time_ns() - _CLOCK_TICK_NS
+        settled_before = time.time_ns() - CLOCK_TICK_NS
         copies = dict(self._copies)
         reusable: dict[_Version, str] = {}
         folders = [""]
@@ -39,8 +39,7 @@ class LayerCopier:
                 folder = folders.pop()
                 for name in os.listdir(self._upper + folder):
                     path = f"{folder}/{name}"
-                    if len(os.fsencode(path)) > MAX_PATH_BYTES or path.count("/") > MAX_DEPTH:
-                        raise Wrecked(f"a path is too long or too deep: {path[:100]}...")
+                    check_path(path)
                     source, target = self._upper + path, f"{layer}{path}"
                     status = os.lstat(source)
                     if stat.S_ISDIR(status.st_mode):
@@ -58,6 +57,11 @@ class LayerCopier:
                     else:
                         _copy_special(source, target, status)
         self._copies = reusable
+
+
+def check_path(path: str) -> None:
+    if len(os.fsencode(path)) > MAX_PATH_BYTES or path.count("/") > MAX_DEPTH:
+        raise Wrecked(f"a path is too long or too deep: {path[:100]}...")
 
 
 def _link(source: str, target: str) -> bool:

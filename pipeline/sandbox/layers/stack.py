@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,22 +42,27 @@ class LayerStack:
 
     def changes_since(self, earlier: "LayerStack") -> dict[str, Change]:
         """`earlier` is the bottom of this stack. Only folders that the layers above it touch are read."""
-        changes: dict[str, Change] = {}
+        return dict(sorted((path, change) for path, change, _ in self.differences(earlier)))
+
+    def differences(
+        self, earlier: "LayerStack", skipped: Collection[str] = ()
+    ) -> Iterator[tuple[str, Change, Node | None]]:
         folders: list[tuple[str, Node | None, Node | None]] = [("", earlier._root, self._root)]
         while folders:
             folder, before, after = folders.pop()
             for name in _names_that_may_differ(before, after):
                 path, old, new = f"{folder}/{name}", _child(before, name), _child(after, name)
+                if path in skipped:
+                    continue
                 if old and new:
                     if old.host_paths == new.host_paths:
                         continue
                     if not (old.is_folder and new.is_folder):
-                        changes[path] = "modified"
+                        yield path, "modified", new
                 elif old or new:
-                    changes[path] = "deleted" if old else "added"
+                    yield path, "deleted" if old else "added", new
                 if (old and old.is_folder) or (new and new.is_folder):
                     folders.append((path, old, new))
-        return dict(sorted(changes.items()))
 
 
 def parts(path: str) -> list[str]:

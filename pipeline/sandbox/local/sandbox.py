@@ -3,16 +3,18 @@
 import json
 import os
 import signal
+import stat
 import subprocess
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import HarnessFault
-from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox, Snapshot, Wrecked
-from probe_resume.pipeline.sandbox.layers.copying import LayerCopier
+from probe_resume.pipeline.sandbox.interface import Entry, Files, FileVersion, Sandbox, Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.layers.copying import CLOCK_TICK_NS, LayerCopier, check_path
 from probe_resume.pipeline.sandbox.layers.editing import write_layer
 from probe_resume.pipeline.sandbox.layers.recipes import Root
 from probe_resume.pipeline.sandbox.layers.snapshot import LayeredSnapshot
@@ -145,6 +147,25 @@ class LocalSandbox(Sandbox):
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
         with self.tree.frozen():  # or a folder could become a link while we walk through it
             return iter(list(LayerStack([*self._origin.layers, self._upper]).read(paths)))
+
+    def file_versions(self, skipped: Collection[str] = ()) -> dict[str, FileVersion | None]:
+        now, prepared = LayerStack([*self._origin.layers, self._upper]), LayerStack(self._origin.root.layers)
+        versions: dict[str, FileVersion | None] = {}
+        with self.tree.frozen() as everyone:
+            mapped = processes.files_mapped_for_writing(everyone[2:])
+            settled_before = time.time_ns() - CLOCK_TICK_NS
+            with suppress(PermissionError):  # a folder that only its copy lets an ordinary user into
+                for path, _, node in now.differences(prepared, skipped):
+                    if not node or stat.S_ISSOCK(node.status.st_mode):
+                        versions[path] = None
+                    else:
+                        status = node.status
+                        settled = status.st_ctime_ns < settled_before and path not in mapped
+                        stamp = (status.st_ino, status.st_ctime_ns) if settled else object()
+                        versions[path] = FileVersion(status.st_size, stamp)
+                    check_path(path)
+                return versions
+        return super().file_versions(skipped)
 
     def processes(self) -> list[str]:
         return processes.command_lines(self.tree.everyone()[1:])

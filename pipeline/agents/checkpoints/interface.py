@@ -1,0 +1,74 @@
+"""Checkpoints as agents and strategies see them."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from probe_resume.pipeline.core.records import Agent
+from probe_resume.pipeline.sandbox.interface import Shell, Snapshot
+
+T = TypeVar("T")
+
+
+def step_key(action: str, text: str) -> str:
+    """A step is recalled only by one with the same key."""
+    return f"{action} {hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:12]}"
+
+
+@dataclass(frozen=True)
+class Losses:
+    """How a sandbox that was made again differs from the one that its agent knew."""
+
+    processes: tuple[str, ...] = ()
+    repeated: tuple[str, ...] = ()  # commands that came after its files were last saved
+
+    def __bool__(self) -> bool:
+        return bool(self.processes or self.repeated)
+
+    def __add__(self, other: "Losses") -> "Losses":
+        return Losses(self.processes + other.processes, self.repeated + other.repeated)
+
+
+class Checkpoints:
+    """These keep nothing. StoredCheckpoints do."""
+
+    acting: Agent = "actor"  # whose commands these are
+
+    def track(self, start: Snapshot) -> Snapshot:
+        """The same state, such that all that is done in its forks is kept. `start` stays the caller's."""
+        return start
+
+    def untracked(self, state: Snapshot) -> Snapshot:
+        """The backend's own snapshot, to use and close in place of `state` once the agents are done."""
+        return state
+
+    def step(self, key: str, perform: Callable[[], T], kind: type[T]) -> T:
+        """What `perform` gave when the trial was here before, or else what it gives now."""
+        return perform()
+
+    def recall(self, key: str) -> list[Any]:
+        """What was given to `keep` when the trial was here before, as a list of one or none."""
+        return []
+
+    def keep(self, key: str, value: Any) -> None:
+        """Keep `value`, which is JSON, with all that the transcript has gained since `recall`."""
+
+    def stop_recalling(self) -> None:
+        """The trial has done something anew, so its later steps may not come out as before."""
+
+    def losses(self, agent: Agent) -> Losses:
+        """What that agent has yet to be told, before it is asked for a reply."""
+        return Losses()
+
+    # A program inside a sandbox keeps its own conversation, so its commands and replies are no steps.
+
+    def recall_program(self, shell: Shell) -> Any:
+        """Go on to the last `save_program` of a round, and return its `progress`. None: there was none."""
+
+    def program_shell(self, shell: Shell) -> tuple[Shell, Losses]:
+        """One whose commands are not logged."""
+        return shell, Losses()
+
+    def save_program(self, shell: Shell, progress: Any, *, is_last: bool = False) -> None:
+        """Keep the sandbox, the transcript and `progress`, which is JSON."""

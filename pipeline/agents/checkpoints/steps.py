@@ -1,0 +1,79 @@
+"""The log of a trial's steps: given back in order to a trial that is continued, and then added to."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from probe_resume.pipeline.agents.meter import Meter
+from probe_resume.pipeline.core.records import Agent, Usage
+from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # it replaces any earlier step of this number, and all that came after that one
+    key: str  # what was asked for; empty where the step only takes others back
+    value: Any
+    failure: str | None  # the type of what was raised; `value` is then its text
+    seconds: float
+    usage: dict[Agent, Any]  # the totals, where they have changed
+
+
+class StepLog:
+    def __init__(self, folder: CheckpointFolder, meter: Meter) -> None:
+        self._folder, self._meter = folder, meter
+        stored: list[Step] = []
+        for step in (Step(**fields) for fields in folder.steps()):
+            if step.number <= len(stored):
+                stored[step.number :] = [step] if step.key else []
+        self._ahead = deque(stored)
+        self._count = 0  # of the steps that were recalled or written
+        self._unwritten: list[Step] = []
+        self._usage: dict[Agent, Usage] = {}
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether there are steps left to recall."""
+        return bool(self._ahead)
+
+    def recall(self, key: str) -> Step | None:
+        """The next stored step, if it has that key. The clock and the spend become what they were then."""
+        if not self._ahead or self._ahead[0].key != key:
+            return None
+        step = self._ahead.popleft()
+        self._count += 1
+        self._usage |= {agent: Usage.model_validate(usage) for agent, usage in step.usage.items()}
+        self._meter.restore(step.seconds, self._usage)
+        return step
+
+    def drop_the_rest(self) -> None:
+        """The trial has taken another way than before, so the later steps are of no use to it."""
+        if self._ahead:
+            _log.warning(
+                "An agent did not repeat its earlier steps, so its trial in %s goes on from step %d of %d.",
+                *(self._folder.path.parent, self._count, self._count + len(self._ahead)),
+            )
+            self._ahead.clear()
+
+    def add(self, key: str, value: object, failure: str | None = None) -> None:
+        usage = {agent: now for agent, now in self._meter.usage.items() if now != self._usage.get(agent)}
+        self._usage |= usage
+        totals = {agent: now.model_dump(exclude_defaults=True) for agent, now in usage.items()}
+        number = self._count + len(self._unwritten)
+        self._unwritten.append(Step(number, key, value, failure, self._meter.marked, totals))
+
+    def write(self) -> None:
+        self._folder.add_steps(map(vars, self._unwritten))
+        self._count += len(self._unwritten)
+        self._unwritten = []
+
+    def drop_unwritten(self) -> None:
+        self._unwritten, self._usage = [], {}
+
+    def start_over(self) -> None:
+        """If the trial is interrupted from now on, nothing of it is recalled."""
+        self._folder.add_steps([vars(Step(0, "", None, None, 0, {}))])
+        self._count, self._unwritten = self._count + 1, []  # the gap voids every later step
