@@ -53,6 +53,7 @@ def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) 
     from probe_resume.pipeline.strategies.solve import check_settings
     from probe_resume.pipeline.trial.solve import agent_hashes
 
+    options = options.for_agents_api()
     spelled_out = options.models_spelled_out() | {"critic": options.access}
     source, tasks = _load(source, options, out)
     if len(tasks) * options.trials > MAX_TRIALS:

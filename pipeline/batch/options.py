@@ -6,8 +6,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from probe_resume.pipeline.agents.command_line.spec import load_spec
 from probe_resume.pipeline.agents.models.options import ModelOptions
 from probe_resume.pipeline.agents.settings import AgentSettings, MethodOptions
+from probe_resume.pipeline.core.lookup import is_import_path
 from probe_resume.pipeline.core.options import Option
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
@@ -83,6 +85,18 @@ class RunOptions(BatchOptions, MethodOptions, ModelOptions):
         """The options with which a run was made."""
         stored = manifest.settings | manifest.noted
         return cls.gather(changes, **{name: stored[name] for name in stored.keys() & cls.model_fields.keys()})
+
+    def for_agents_api(self) -> Self:
+        """With an API that a command-line agent speaks. Raises InputError where there is none."""
+        if self.agent is None or is_import_path(self.agent):
+            return self
+        actor, _ = self.model_settings()
+        api = load_spec(self.agent).api_for(actor, may_choose=self.api is None)
+        if api == actor.api:
+            return self
+        # An endpoint that came from the environment must not change with the API, and keeps its key.
+        route = {} if self.base_url else actor.model_dump(include={"base_url", "key_variable"})
+        return self.model_copy(update={"api": api, **route})
 
     def agent_settings(self) -> AgentSettings:
         actor, critic = self.model_settings()

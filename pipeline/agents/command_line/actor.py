@@ -45,7 +45,7 @@ class CommandLineActor:
             "actor", "note", f"The agent exited with status {event.status}.\n{event.output}"
         )
         context.check_clock()
-        _check_is_claim(event, gateway.last_failure, got_reply=recorder.last_words is not None)
+        _check_is_claim(event, gateway, got_reply=recorder.last_words is not None)
         # The claimed state is the task's and the agent's work, without thousands of files of ours.
         with context.meter.paused():
             shell.run(f"rm -rf {program.PROGRAM} {_ROUND}", _SECONDS_TO_UNPACK)
@@ -100,13 +100,18 @@ class CommandLineActor:
         )
 
 
-def _check_is_claim(ending: Exit, last_failure: Exception | None, got_reply: bool) -> None:
+def _check_is_claim(ending: Exit, gateway: Gateway, got_reply: bool) -> None:
     """An exit that we or the provider caused is never scored, and a crash submits no half-done work."""
+    last_failure = gateway.last_failure
     if isinstance(last_failure, Rejected):
         raise last_failure
     if ending.status == 0:
         return
-    if isinstance(last_failure, ContextOverflow):
+    if gateway.rejection:  # a side request may have passed since
+        raise gateway.rejection
+    if ending.was_waiting:
+        raise HarnessFault(f"the agent gave up waiting for the model: {ending.output[-1500:].strip()}")
+    if isinstance(last_failure, ContextOverflow) and got_reply:
         raise GaveUp("context_overflow")
     if last_failure or not got_reply:
         cause = (

@@ -34,6 +34,8 @@ def check_spec(agent: str) -> None:
             Requirement(requirement)
         except InvalidRequirement:
             raise InputError(f"{agent}: {requirement!r} is not a requirement such as name==1.0.") from None
+    if twice := spec.npm.keys() & spec.files.keys():
+        raise InputError(f"{agent}: {min(twice)} is a name under both `npm` and `files`.")
     room = MAX_FILES_BYTES
     for name, source in spec.files.items():
         if not source.exists():

@@ -7,6 +7,8 @@ from typing import Annotated
 
 from pydantic import StringConstraints, ValidationError
 
+from probe_resume.pipeline.agents.models.address import ANTHROPIC_URL, OPENAI_URL, address_of, api_of
+from probe_resume.pipeline.agents.models.settings import CLIENTS, ApiName, ModelSettings
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.plain import Plain, digest
@@ -15,6 +17,7 @@ from probe_resume.pipeline.core.text import read_toml
 PRESETS = Path(__file__).with_name("presets")
 
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
+NpmPackage = Annotated[str, StringConstraints(pattern=r"^(@[\w.-]+/)?\w[\w.{}-]*@\d+\.\d+\.\d+[\w.{}-]*$")]
 
 
 class AgentSpec(Plain):
@@ -24,6 +27,21 @@ class AgentSpec(Plain):
     requirements: tuple[str, ...] = ()  # for the agent's own Python
     excludes: tuple[str, ...] = ()  # dependencies of those that are not to be installed
     files: dict[FileName, Path] = {}  # a name under $program, and the file or folder to copy there
+
+    npm: dict[FileName, NpmPackage] = {}  # a name under $program, and the package to unpack there
+    apis: tuple[ApiName, ...] = ()  # those that it speaks; none: it is not known
+
+    def api_for(self, model: ModelSettings, may_choose: bool) -> str:
+        """The model's own API if the agent speaks it, or else one that the endpoint may have too."""
+        lacking = {OPENAI_URL: "messages", ANTHROPIC_URL: "responses"}.get(address_of(model).url)
+        possible = [api_of(model), *(self.apis if may_choose else ())]
+        spoken = self.apis or CLIENTS
+        if chosen := next((api for api in possible if api in spoken and api != lacking), None):
+            return chosen
+        raise InputError(
+            f"The agent speaks only the {' or '.join(spoken)} API, and {model.name} would be called with "
+            f"{api_of(model)}. Choose another --model, or the --base-url and --api of a server that has it."
+        )
 
     def files_digest(self) -> str:
         return digest(
@@ -38,7 +56,8 @@ class AgentSpec(Plain):
 def agent_digest(agent: str) -> str:
     """Changes whenever the agent's commands, requirements or files do."""
     spec = load_spec(agent)
-    return digest(spec.model_dump(exclude={"files"}), spec.files_digest())
+    unused = {name for name in ("npm", "apis") if not getattr(spec, name)}  # older runs hashed neither
+    return digest(spec.model_dump(exclude={"files", *unused}), spec.files_digest())
 
 
 def load_spec(agent: str) -> AgentSpec:

@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -6,6 +7,7 @@ from probe_resume.pipeline.agents.choose_actor import check_agent, equipped, pre
 from probe_resume.pipeline.agents.command_line.spec import agent_digest, load_spec
 from probe_resume.pipeline.agents.models.scripted import Say, ScriptedServer
 from probe_resume.pipeline.agents.models.settings import ModelSettings
+from probe_resume.pipeline.batch.options import RunOptions
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.sandbox.interface import Entry
 from support.shop import MEND, write_tasks
@@ -25,6 +27,8 @@ def agent(tmp_path):
         (COMMANDS + "requirments = []", "requirments: Extra inputs"),
         (COMMANDS + "requirements = 'six'", "requirements: Input should be"),
         (COMMANDS + "requirements = ['-r x.txt']", "not a requirement"),
+        (COMMANDS + "npm.x = 'left-pad@^1'", "npm.x: String should match"),
+        (COMMANDS + "apis = ['rest']", "apis.0"),
         (COMMANDS + "[files]\n'../x' = 'x'", "files.../x"),
         (COMMANDS + "[files]\nx = 'gone'", "gone, which does not exist"),
         (COMMANDS + "start = 'again'\n", "line 3"),
@@ -43,8 +47,27 @@ def test_a_file_that_cannot_work_is_refused_with_its_cause(agent, text, cause):
 
 
 def test_an_unknown_name_lists_the_presets():
-    with pytest.raises(InputError, match=r"preset \(mini-swe-agent\)"):
+    with pytest.raises(InputError, match=r"preset \(claude-code, codex, mini-swe-agent\)"):
         check_agent("mini")
+
+
+@pytest.mark.parametrize(
+    ("given", "api"),
+    [
+        ({"agent": "claude-code", "model": "claude-x"}, "messages"),
+        ({"agent": "claude-code", "model": "m", "base_url": "http://box/v1"}, "messages"),
+        ({"agent": "codex", "model": "m", "base_url": "http://box/v1"}, "responses"),
+        ({"agent": "claude-code", "model": "gpt-x"}, None),
+        ({"agent": "codex", "model": "claude-x"}, None),
+        ({"agent": "codex", "model": "gpt-x", "api": "chat"}, None),
+        ({"agent": "mini-swe-agent", "model": "m", "api": "json:loads"}, None),
+    ],
+)
+def test_the_run_uses_an_api_that_the_agent_speaks(monkeypatch, given, api):
+    for maker in ("OPENAI", "ANTHROPIC"):
+        monkeypatch.delenv(f"{maker}_BASE_URL", raising=False)
+    with pytest.raises(InputError, match="speaks only") if api is None else nullcontext():
+        assert RunOptions(**given).for_agents_api().model_settings()[0].api == api
 
 
 def test_a_file_saved_on_windows_is_the_same_agent(agent):
