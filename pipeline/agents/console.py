@@ -1,15 +1,12 @@
 """A shell as an agent uses it: bounded by the trial's clock, and on the record."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from probe_resume.pipeline.agents.context import TrialContext
-from probe_resume.pipeline.agents.prompts import render
+from probe_resume.pipeline.agents.tools import ForkName
 from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.core.text import clip
 from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult, Shell, Wrecked
-
-ForkName = Literal["candidate", "initial"]
 
 
 @dataclass(frozen=True)
@@ -41,4 +38,4 @@ class Console:
     def bash(self, command: str) -> str:
         """Answer a model's call of its bash tool."""
         result = self.run(command, self.context.settings.command_timeout)
-        return render("command_result", result=result, seconds_left=self.context.meter.seconds_left)
+        return self.context.render("command_result", result=result)

@@ -1,7 +1,9 @@
-"""Someone's own actor, written in Python and named as module:attribute."""
+"""Someone's own actor, written in Python and named as module:attribute. A Python critic shares the parts."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import cast
+from contextlib import suppress
+from typing import Any, Literal, cast
 
 from probe_resume.pipeline.agents.actor_interface import Actor, GaveUp
 from probe_resume.pipeline.agents.console import Console
@@ -13,20 +15,25 @@ from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
 from probe_resume.pipeline.agents.user_thread import UserThread
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.lookup import look_up
-from probe_resume.pipeline.core.records import Usage
+from probe_resume.pipeline.core.records import Agent, AuditedCheck, Event, Usage
 from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult, Resource, Shell
 
 MAX_STEPS = 2 * MAX_CALLS  # a reply and a command for each of the built-in actor's calls
 
 
 class Job:
-    """What a Python agent is given at the start of a trial."""
+    """What a Python actor or critic is given at the start of a trial."""
 
-    def __init__(self, context: TrialContext, thread: UserThread) -> None:
+    def __init__(self, context: TrialContext, thread: UserThread, agent: Agent) -> None:
         self.statement = context.statement
         self.workdir = context.workdir
+        self.ways_to_test = context.ways_to_test
+        # For a critic, and new at each claim.
+        self.trajectory: tuple[Event, ...] = ()
+        self.earlier_checks: tuple[AuditedCheck, ...] = ()
         self._context = context
         self._thread = thread
+        self._agent: Agent = agent
         self._stubs = Stubs()
 
     @property
@@ -40,7 +47,7 @@ class Job:
 
         def ask() -> Message:
             reply = ask_with_stubs(
-                lambda sent: self._context.ask("actor", sent, offered), checked, self._stubs
+                lambda sent: self._context.ask(self._agent, sent, offered), checked, self._stubs
             )
             if reply.refused:
                 raise GaveUp("refused")
@@ -55,20 +62,24 @@ class Job:
         usage = Usage(replies=1, input_tokens=input_tokens, output_tokens=output_tokens, cost_usd=cost_usd)
 
         def charge() -> None:
-            self._context.meter.charge("actor", usage)
-            self._context.transcript.add("actor", "reply", usage=usage)
+            self._context.meter.charge(self._agent, usage)
+            self._context.transcript.add(self._agent, "reply", usage=usage)
             self._context.meter.check()
 
         self._thread.request(charge)
 
 
-def import_agent(name: str) -> Callable[[Job], Actor]:
-    found = look_up("agent", name)
-    if not callable(found):
-        raise InputError(f"The agent {name} must be a class or function that takes a Job and gives an actor.")
-    if isinstance(found, type) and not hasattr(found, "work"):
-        raise InputError(f"The agent {name} has no method work(shell, feedback).")
-    return cast(Callable[[Job], Actor], found)
+def import_agent(name: str, role: Literal["agent", "critic"] = "agent") -> Callable[[Job], Any]:
+    found = look_up(role, name)
+    method = "work(shell, feedback)" if role == "agent" else "judge(candidate, initial)"
+    if isinstance(found, type) and not hasattr(found, method.partition("(")[0]):
+        raise InputError(f"The {role} {name} has no method {method}.")
+    try:
+        with suppress(ValueError):  # some callables have no signature
+            inspect.signature(found).bind("job")
+    except TypeError:
+        raise InputError(f"The {role} {name} must be a class or function that takes a Job.") from None
+    return cast(Callable[[Job], Any], found)
 
 
 class PythonActor(Resource):
@@ -76,7 +87,7 @@ class PythonActor(Resource):
         self._create = import_agent(name)
         self._context = context
         self._actor: Actor | None = None
-        self._thread = UserThread(context.check_clock, MAX_STEPS)
+        self._thread = UserThread(context.check_clock, MAX_STEPS, "agent")
 
     def work(self, shell: Shell, feedback: str | None) -> str:
         if feedback is not None:
@@ -84,9 +95,9 @@ class PythonActor(Resource):
 
         def work() -> str:
             if self._actor is None:
-                self._actor = self._create(Job(self._context, self._thread))
+                self._actor = self._create(Job(self._context, self._thread, "actor"))
             console = Console(self._context, "actor", shell)
-            summary = self._actor.work(_UserShell(console, self._thread), feedback)
+            summary = self._actor.work(UserShell(console, self._thread), feedback)
             if not isinstance(summary, str):
                 raise TypeError(f"work() must return the claim's summary, not {type(summary).__name__}")
             return summary
@@ -97,7 +108,7 @@ class PythonActor(Resource):
         self._thread.close()
 
 
-class _UserShell:
+class UserShell:
     def __init__(self, console: Console, thread: UserThread) -> None:
         self._console = console
         self._thread = thread

@@ -1,5 +1,6 @@
 """Which arm of the method to run, and within what limits."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import PositiveFloat, PositiveInt
@@ -8,25 +9,28 @@ from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.core.options import Option, Options
 from probe_resume.pipeline.core.records import Agent
 
-CriticAccess = Literal["act+s0", "act", "read", "traj", "tests", "none"]
+CRITICS = ("act+s0", "act", "read", "traj", "tests", "none")
 CriticPrompt = Literal["plain", "ledger", "checklist"]
-Strategy = Literal["resume", "restart", "mcts", "branching"]
 DEFAULT_TIME_LIMIT = 3000.0
 
 
-class MethodOptions(Options):
-    strategy: Annotated[Strategy, Option(None, "What follows a rejection.")] = "resume"
+class PromptOptions(Options):
+    # Their content binds a run, and their place does not.
+    prompts: Annotated[
+        Path | str | None, Option("DIR", "Your own templates; `probe-resume prompts` writes them.", "no")
+    ] = None
+
+
+class CriticOptions(PromptOptions):
+    """Shared by `run` and `review`."""
+
     critic: Annotated[
-        CriticAccess | None, Option(None, "What it may do. Default: act+s0, or the strategy's own.")
+        str | None,
+        Option("NAME", f"{', '.join(CRITICS)} or module:attribute. Default: act+s0, or the strategy's own."),
     ] = None
     critic_prompt: Annotated[CriticPrompt, Option(None, "For --critic traj.")] = "plain"
     check: Annotated[str | None, Option("COMMAND", "What --critic tests runs in both forks.")] = None
-    # Its content binds a run, and its place does not.
-    agent: Annotated[
-        str | None, Option("NAME", "Another actor: mini-swe-agent, FILE.toml or module:attribute.", "noted")
-    ] = None
     terminal: Annotated[bool, Option(None, "Also give the agents a tool for interactive programs.")] = False
-    max_rounds: Annotated[PositiveInt, Option("N", "Claims in one trial.")] = 6
     time_limit: Annotated[
         PositiveFloat | None,
         Option("SECONDS", f"For one trial. Default: the task's own, or {DEFAULT_TIME_LIMIT:g}."),
@@ -36,16 +40,27 @@ class MethodOptions(Options):
         PositiveFloat | None, Option("DOLLARS", "End a trial once it has spent this much.")
     ] = None
 
+
+class MethodOptions(CriticOptions):
+    strategy: Annotated[
+        str, Option("NAME", "What follows a rejection: resume, restart, mcts, branching or module:attribute.")
+    ] = "resume"
+    # Its content binds a run, and its place does not.
+    agent: Annotated[
+        str | None, Option("NAME", "Another actor: mini-swe-agent, FILE.toml or module:attribute.", "noted")
+    ] = None
+    max_rounds: Annotated[PositiveInt, Option("N", "Claims in one trial.")] = 6
+
     @property
-    def access(self) -> CriticAccess:
+    def access(self) -> str:
         """The critic that runs: the one named, or else the strategy's own."""
-        own: dict[Strategy, CriticAccess] = {"mcts": "traj", "branching": "none"}
-        return self.critic or own.get(self.strategy, "act+s0")
+        return self.critic or {"mcts": "traj", "branching": "none"}.get(self.strategy, "act+s0")
 
 
 class AgentSettings(MethodOptions):
     actor_model: ModelSettings
     critic_model: ModelSettings
+    templates: dict[str, str] = {}  # the prompts themselves, so that they reach a cluster's workers
 
     @property
     def models(self) -> dict[Agent, ModelSettings]:

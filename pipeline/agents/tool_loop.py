@@ -7,7 +7,6 @@ from typing import Generic
 from probe_resume.pipeline.agents.actor_interface import GaveUp
 from probe_resume.pipeline.agents.conversation import Conversation
 from probe_resume.pipeline.agents.models.interface import Tool, ToolCall
-from probe_resume.pipeline.agents.prompts import render
 from probe_resume.pipeline.agents.tools import A, BadCall, parse
 from probe_resume.pipeline.core.text import clip
 
@@ -55,7 +54,10 @@ class ToolLoop(Generic[A]):
             # A server may close the JSON of a call that was cut off, and half a command can do harm.
             self._conversation.answer(call, self._answer(call, cut_off=reply.cut_off and call is calls[-1]))
         if not calls:
-            self._conversation.tell(render("nudge", ending=self._ending.name, cut_off=reply.cut_off))
+            nudge = self._conversation.context.render(
+                "nudge", ending=self._ending.name, cut_off=reply.cut_off
+            )
+            self._conversation.tell(nudge)
         return self._result
 
     def _answer(self, call: ToolCall, cut_off: bool) -> str:
@@ -73,7 +75,7 @@ class ToolLoop(Generic[A]):
                 raise BadCall(f"there is no such tool; the tools are {', '.join(self._actions)}")
             answer = self._actions[call.name].perform(call.arguments)
         except BadCall as fault:
-            answer = render("bad_call", fault=fault)
+            answer = context.render("bad_call", fault=fault)
             written = clip(f"{call.name} {call.arguments}", 2000)
             context.transcript.add(self._conversation.agent, "note", f"{written}\n{answer}")
         else:

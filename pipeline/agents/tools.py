@@ -1,17 +1,15 @@
 """The arguments of the models' tools. What a model reads about each tool is in prompts/tools.jinja."""
 
 import json
-import tomllib
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from probe_resume.pipeline.agents.console import ForkName
-from probe_resume.pipeline.agents.models.interface import Tool
-from probe_resume.pipeline.agents.prompts import render
 from probe_resume.pipeline.core.text import storable
 
 A = TypeVar("A", bound="Arguments")
+ForkName = Literal["candidate", "initial"]
+MAX_CHECK = 16_000  # characters, so that the actor can be given the whole script
 MAX_ARGUMENTS = 1_000_000  # characters; twice the longest reply that models write
 
 
@@ -40,7 +38,7 @@ class Bash(Arguments):
 
 
 class ForkBash(Bash):
-    fork: ForkName
+    fork: Literal[ForkName, "both"]
 
 
 class Keystrokes(Arguments):
@@ -65,17 +63,14 @@ class Finding(Arguments):
     requirement: Prose
     met: bool
     evidence: Prose
+    check: Annotated[str, Field(max_length=MAX_CHECK), AfterValidator(_runnable)] | None = None
 
 
 class Judgement(Arguments):
     accept: bool
     requirements: tuple[Finding, ...]
     feedback: Prose
-    score: float | None = Field(default=None, ge=0, le=1)
-
-
-def describe(key: str, forks: tuple[ForkName, ...] = (), scored: bool = False) -> Tool:
-    return Tool.model_validate(tomllib.loads(render("tools", forks=forks, scored=scored))[key])
+    confidence: float | None = Field(None, ge=0, le=1, validation_alias=AliasChoices("score", "confidence"))
 
 
 def parse(kind: type[A], written: str) -> A:

@@ -9,7 +9,7 @@ from probe_resume.pipeline.core.text import clip
 
 LONGEST_VIEW = 2_000_000
 SHORTEST_VIEW = 500
-_OUR_TAGS = re.compile(r"<(?=\s*/?\s*(?:trajectory|lost_processes|actor_\w+)\b)", re.IGNORECASE)
+_OUR_TAGS = re.compile(r"<(?=\s*/?\s*(?:trajectory|check_results|lost_processes|actor_\w+)\b)", re.IGNORECASE)
 
 
 def trajectory_of(events: Iterable[Event]) -> list[Event]:

@@ -27,9 +27,10 @@ class TrialOver(BaseException):
 
 
 class UserThread(Resource):
-    def __init__(self, check: Callable[[], None], max_requests: int) -> None:
+    def __init__(self, check: Callable[[], None], max_requests: int, role: str) -> None:
         """`check` raises when the trial is over. `max_requests` is for each `run`."""
         self._check = check
+        self._role = role
         self._max_requests = max_requests
         self._work: SimpleQueue[_Errand | None] = SimpleQueue()
         self._requests: SimpleQueue[_Errand | None] = SimpleQueue()
@@ -37,7 +38,7 @@ class UserThread(Resource):
         self._closed = False
         self._lock = threading.Lock()
         # One thread throughout, since the code may hold an event loop or a database connection.
-        threading.Thread(target=self._live, name="python-agent", daemon=True).start()
+        threading.Thread(target=self._live, name=f"python-{role}", daemon=True).start()
 
     def run(self, code: Callable[[], T]) -> T:
         """Have this thread run `code`, and serve its requests until it returns."""
@@ -57,7 +58,7 @@ class UserThread(Resource):
                     raise GaveUp("call_cap")
                 _settle(errand, ContextOverflow)  # which the code may cure
         self._check()  # a late claim does not count
-        return _result(outcome)
+        return _result(outcome, self._role)
 
     def request(self, service: Callable[[], T]) -> T:
         """From the user's code: have the trial's thread run `service`."""
@@ -94,7 +95,7 @@ def _settle(errand: _Errand, passed_on: type[BaseException]) -> None:
         future.set_exception(error)
 
 
-def _result(outcome: Future[T]) -> T:
+def _result(outcome: Future[T], role: str) -> T:
     match error := outcome.exception():
         case None | GaveUp():
             return outcome.result()
@@ -102,4 +103,4 @@ def _result(outcome: Future[T]) -> T:
             raise GaveUp("context_overflow") from error
         case _:  # it may be the fault of a provider that the code called by itself, so it is never scored
             trace = "".join(traceback.format_exception(error, limit=-3))
-            raise HarnessFault(f"The agent crashed: {type(error).__name__}: {error}\n{trace}") from error
+            raise HarnessFault(f"The {role} crashed: {type(error).__name__}: {error}\n{trace}") from error

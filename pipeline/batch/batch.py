@@ -61,6 +61,8 @@ def carry_out(
         pending.sort(key=lambda trial: trial.key[0] in failed)
         if first := next((trial for trial in pending if trial.calls_models), None):
             _check_agents(first, manifest.source, folder.path, options, capped=cap is not None)
+        if trials and trials[0].agents:
+            folder.keep_prompts(trials[0].agents.templates)
         folder.begin(manifest, {each.key for each in pending} | {each.key for each in known}, tiers)
         for result in known:
             folder.record(result)

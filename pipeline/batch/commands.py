@@ -50,6 +50,7 @@ MAX_TRIALS = 1_000_000
 
 def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) -> Batch:
     # Imported here, since grading a patch needs no model.
+    from probe_resume.pipeline.agents.prompts.custom import choose_templates
     from probe_resume.pipeline.strategies.solve import check_settings
     from probe_resume.pipeline.trial.solve import agent_hashes
 
@@ -58,13 +59,14 @@ def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) 
     source, tasks = _load(source, options, out)
     if len(tasks) * options.trials > MAX_TRIALS:
         raise InputError(f"A batch can hold at most {MAX_TRIALS:,} trials.")
-    check_settings(options.agent_settings())
+    templates = choose_templates(options.prompts, out, _prompts_hash(out))
+    check_settings(options.agent_settings(templates))
     if not (options.time_limit or any(each.task.time_limit for each in tasks)):
         spelled_out["time_limit"] = DEFAULT_TIME_LIMIT
     if options.agent and (agent_file := user_path(options.agent)).is_file():
         spelled_out["agent"] = str(agent_file.absolute())
     options = options.model_copy(update=spelled_out)
-    agents, grading = options.agent_settings(), options.part(GradingOptions)
+    agents, grading = options.agent_settings(templates), options.part(GradingOptions)
     trials = [
         Trial(loaded, grading, agents.actor_model.name, number, agents, scripted=scripted)
         for loaded in tasks
@@ -188,6 +190,13 @@ def _load(source: str, options: BatchOptions, out: Path) -> tuple[str, list[Load
     earlier = read_run_manifest(out).source if (out / MANIFEST).is_file() else None
     source = pinned_source(source, options.loader, earlier)
     return source, load_tasks(source, options)
+
+
+def _prompts_hash(out: Path) -> str | None:
+    if not (out / MANIFEST).is_file():
+        return None
+    with RunFolder(out) as folder:
+        return folder.prompts_hash()
 
 
 def _place(source: str) -> str:

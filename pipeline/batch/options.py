@@ -98,6 +98,6 @@ class RunOptions(BatchOptions, MethodOptions, ModelOptions):
         route = {} if self.base_url else actor.model_dump(include={"base_url", "key_variable"})
         return self.model_copy(update={"api": api, **route})
 
-    def agent_settings(self) -> AgentSettings:
+    def agent_settings(self, templates: Mapping[str, str] = {}) -> AgentSettings:
         actor, critic = self.model_settings()
-        return self.part(AgentSettings, actor_model=actor, critic_model=critic)
+        return self.part(AgentSettings, actor_model=actor, critic_model=critic, templates=templates)

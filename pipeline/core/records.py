@@ -50,13 +50,15 @@ class Requirement(Record):
     requirement: str
     met: bool
     evidence: str
+    check: str | None = None  # a bash script that exits 0 where it is met
 
 
 class Event(Record):
     """One line of a transcript."""
 
     # prompt: text sent to the agent. reply: text from its model. command: a tool that it ran.
-    # claim: text is the summary. verdict: text is the feedback. note: something that the harness did.
+    # claim: text is the summary. verdict: text is the feedback, or the doubts.
+    # note: something that the harness did.
     kind: Literal["prompt", "reply", "command", "claim", "verdict", "note"]
     agent: Agent
     round: int  # the claim being worked towards or judged, from 1
@@ -107,6 +109,10 @@ class AuditedCheck(Record):
     on_claim: CheckRun | None = None
     on_reference: CheckRun | None = None
     audit: Audit | None = None  # None: it did not fail on the claim, or never met the reference
+
+    @property
+    def fails_on_claim(self) -> bool:
+        return self.on_claim is not None and self.on_claim.exit_code != 0
 
 
 class ClaimResult(Record):

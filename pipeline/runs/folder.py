@@ -4,6 +4,7 @@ manifest.json             everything that affects results
 results.jsonl             one Result for each task, model and trial
 earlier-results.jsonl     the Results of an earlier grader, once a run has been regraded
 spend.jsonl               the Usage of each billed reply
+prompts/                  the templates that the agents were given
 status.json               what the running trials are doing
 trials/TASK/MODEL/N/      a TrialFolder
 """
@@ -25,6 +26,7 @@ from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.files import replacing, write_whole
 from probe_resume.pipeline.core.records import RUN_LOCK, Result, TrialKey
 from probe_resume.pipeline.runs.manifest import MANIFEST, RunManifest, read_run_manifest
+from probe_resume.pipeline.runs.prompts import PROMPTS, Templates, store_prompts
 from probe_resume.pipeline.runs.results import RESULTS, read_results
 from probe_resume.pipeline.runs.spend import SPEND
 from probe_resume.pipeline.runs.status import STATUS, is_in_use
@@ -68,6 +70,17 @@ class RunFolder:
     def results(self) -> Iterator[Result]:
         return read_results(self._results) if self._results.exists() else iter(())
 
+    def prompts_hash(self) -> str | None:
+        """Of the prompts that bind this run. None while nothing has been scored or paid for."""
+        old = self.manifest()
+        return (
+            old.hashes.get("prompts") if old and ((self.path / SPEND).exists() or self._begun(old)) else None
+        )
+
+    def keep_prompts(self, templates: Templates) -> None:
+        old = self.manifest()
+        store_prompts(self.path, templates, old.hashes.get("prompts") if old else None)
+
     def reconcile(self, new: RunManifest, defaults: Mapping[str, JsonValue]) -> RunManifest:
         """The manifest with which `new` starts or continues here. Refuses to mix unlike results.
 
@@ -100,7 +113,7 @@ class RunFolder:
             self._refuse_to_overwrite(gradable_too=False)
         copying.touch()
         for path in run.iterdir():
-            if path.name in (RESULTS, EARLIER_RESULTS, SPEND, TRIALS, "prompts") and not path.is_symlink():
+            if path.name in (RESULTS, EARLIER_RESULTS, SPEND, TRIALS, PROMPTS) and not path.is_symlink():
                 remove(self.path / path.name)
                 if path.is_dir():
                     shutil.copytree(path, self.path / path.name, ignore=_links, copy_function=shutil.copyfile)

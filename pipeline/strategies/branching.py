@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from probe_resume.pipeline.agents.actor import actor_loop, brief_actor
-from probe_resume.pipeline.agents.prompts import render
 from probe_resume.pipeline.agents.tool_loop import Action, action
-from probe_resume.pipeline.agents.tools import BadCall, SnapshotName, describe
+from probe_resume.pipeline.agents.tools import BadCall, SnapshotName
 from probe_resume.pipeline.sandbox.interface import (
     MAX_OUTPUT_BYTES,
     CommandResult,
@@ -26,9 +25,9 @@ def branch_freely(search: Search) -> str:
             search.context.transcript.add("actor", "command", text, tool=tool, command=call.model_dump_json())
             return text
 
-        return action(describe(tool), SnapshotName, answer)
+        return action(search.context.tool(tool), SnapshotName, answer)
 
-    with Branches(search.initial) as branches:
+    with Branches(search.initial, search.context.render) as branches:
         tools = [recorded("snapshot", branches.snapshot), recorded("restore", branches.restore)]
         summary = actor_loop(brief_actor(search.context), branches, tools).run().summary
         search.claim(branches.sandbox, summary)
@@ -38,7 +37,9 @@ def branch_freely(search: Search) -> str:
 class Branches(Resource):
     """The saved states, and a shell in whichever sandbox is the present one."""
 
-    def __init__(self, initial: Snapshot) -> None:
+    def __init__(self, initial: Snapshot, render: Callable[..., str] = lambda *_, **__: "") -> None:
+        """`render` words the answers for a model. A replay needs none."""
+        self._render = render
         self._initial = self._origin = Checkpoint(initial)
         self._saved: dict[str, Checkpoint] = {}
         self.sandbox = self._initial.restore()
@@ -47,7 +48,7 @@ class Branches(Resource):
         try:
             return self.sandbox.shell.run(command, timeout, max_output)
         except Wrecked as wreck:  # undoing damage is what the tools are for
-            return CommandResult(render("sandbox_wrecked", wreck=wreck), exit_code=126)
+            return CommandResult(self._render("sandbox_wrecked", wreck=wreck), exit_code=126)
 
     def snapshot(self, call: SnapshotName) -> str:
         name = call.name or next(str(n) for n in range(1, MAX_SNAPSHOTS + 2) if str(n) not in self._saved)
@@ -77,7 +78,7 @@ class Branches(Resource):
             raise BadCall(f"that snapshot cannot run ({wreck}); restore an earlier one") from wreck
         left.close()
         self._origin = known[name]
-        return render("restored", lost_processes=known[name].state.lost_processes)
+        return self._render("restored", lost_processes=known[name].state.lost_processes)
 
     def close(self) -> None:
         self.sandbox.close()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from probe_resume.pipeline.core.records import VerdictName
+from probe_resume.pipeline.core.records import AuditedCheck, VerdictName
 from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
 
 
@@ -15,6 +15,8 @@ class Claim:
     probe_cost_usd: float | None = None
     probe_seconds: float | None = None
     probe_commands: int | None = None
+    confidence: float | None = None
+    checks: tuple[AuditedCheck, ...] = ()
 
 
 @dataclass

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from probe_resume.pipeline.agents.actor import actor_loop, brief_actor
 from probe_resume.pipeline.agents.actor_interface import GaveUp
 from probe_resume.pipeline.agents.conversation import Conversation
-from probe_resume.pipeline.agents.critic import ModelCritic
-from probe_resume.pipeline.agents.prompts import render
+from probe_resume.pipeline.agents.critics.model import ModelCritic
 from probe_resume.pipeline.core.records import Event
 from probe_resume.pipeline.sandbox.interface import Resource, Wrecked
 from probe_resume.pipeline.strategies.checkpoint import Checkpoint
@@ -59,7 +58,7 @@ class Tree(Resource):
         first = len(transcript.events)
         conversation = start.conversation.branch()
         if lost := start.checkpoint.state.lost_processes:
-            conversation.tell(render("restored", lost_processes=lost))
+            conversation.tell(search.context.render("restored", lost_processes=lost))
 
         with start.checkpoint.restore() as sandbox:
             loop = actor_loop(conversation, sandbox.shell)

@@ -1,7 +1,5 @@
 """Probe-and-Resume (arXiv:2610.21088)."""
 
-from probe_resume.pipeline.agents.choose_actor import open_actor
-from probe_resume.pipeline.agents.choose_critic import choose_critic
 from probe_resume.pipeline.strategies.search import Search
 
 
@@ -10,8 +8,11 @@ def probe_and_resume(search: Search) -> str:
 
     Time or money can run out at any step. That ends the loop too, and the claims so far stand.
     """
-    critic = choose_critic(search.context)
-    with search.initial.fork() as sandbox, open_actor(search.context, sandbox) as actor:
+    with (
+        search.initial.fork() as sandbox,
+        search.open_actor(sandbox) as actor,
+        search.open_critic() as critic,
+    ):
         feedback = None
         for _ in search.rounds():
             # The actor works, or resumes where it stopped, until it claims to be done.

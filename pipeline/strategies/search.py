@@ -1,10 +1,14 @@
 """The steps that strategies are made of, each of which keeps the episode and the transcript in step."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
+from probe_resume.pipeline.agents.actor_interface import Actor
+from probe_resume.pipeline.agents.choose_actor import open_actor
 from probe_resume.pipeline.agents.context import TrialContext
-from probe_resume.pipeline.agents.critic_interface import Critic, Verdict
+from probe_resume.pipeline.agents.critics.choose import open_critic
+from probe_resume.pipeline.agents.critics.interface import TrialCritic, Verdict
 from probe_resume.pipeline.agents.trajectory import trajectory_of
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import Event
@@ -14,9 +18,23 @@ from probe_resume.pipeline.strategies.episode import Claim, Episode
 
 @dataclass(frozen=True)
 class Search:
+    """What a strategy is given. A strategy is a function of it that returns why it ended."""
+
     context: TrialContext
     initial: Snapshot
     episode: Episode
+
+    def open_actor(self, sandbox: Sandbox, statement: str | None = None) -> AbstractContextManager[Actor]:
+        """A new actor, which is given `statement` in place of the task's."""
+        context = self.context if statement is None else replace(self.context, statement=statement)
+        return open_actor(context, sandbox)
+
+    def open_critic(self) -> AbstractContextManager[TrialCritic | None]:
+        return open_critic(self.context)
+
+    def submit(self, claim: Claim) -> None:
+        """Have this claim count, rather than the last."""
+        self.episode.submitted = next(n for n, each in enumerate(self.episode.claims) if each is claim)
 
     def rounds(self) -> Iterator[int]:
         for number in range(1, self.context.settings.max_rounds + 1):
@@ -36,7 +54,7 @@ class Search:
     def trajectory(self, since: int = 0) -> list[Event]:
         return trajectory_of(self.context.transcript.events[since:])
 
-    def probe(self, critic: Critic, claim: Claim, trajectory: Sequence[Event]) -> Verdict | None:
+    def probe(self, critic: TrialCritic, claim: Claim, trajectory: Sequence[Event]) -> Verdict | None:
         meter, transcript = self.context.meter, self.context.transcript
         began, spent, first = meter.seconds, meter.usage["critic"].cost_usd, len(transcript.events)
         try:
@@ -51,6 +69,7 @@ class Search:
             transcript.add("critic", "verdict", verdict="none")
         else:
             claim.verdict = "accept" if verdict.accept else "reject"
+            claim.confidence, claim.checks = verdict.confidence, verdict.checks
             found = verdict.requirements
             transcript.add("critic", "verdict", verdict.feedback, verdict=claim.verdict, requirements=found)
         return verdict

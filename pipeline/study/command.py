@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from probe_resume.pipeline.agents.models.preflight import preflight
+from probe_resume.pipeline.agents.prompts.custom import choose_templates
 from probe_resume.pipeline.batch.budget import BatchBudget
 from probe_resume.pipeline.batch.executor import Results, follow
 from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, RunOptions
@@ -50,7 +51,8 @@ def study_run(run: Path, options: StudyOptions) -> Study:
     if manifest.command != "run":
         raise InputError(f"{run} was made by `{manifest.command}`. A study needs the transcripts of a `run`.")
     as_run = RunOptions.of_run(manifest, **options.sandbox.model_dump(exclude_unset=True))
-    plan = plan_study(as_run.agent_settings(), manifest.scripted, options)
+    templates = choose_templates(options.prompts, run, manifest.hashes.get("prompts"))
+    plan = plan_study(as_run.agent_settings(templates), manifest.scripted, options)
     subjects = _subjects(run, manifest, plan, options)
     with RunFolder(run / STUDY) as folder:
         budget, errors = BatchBudget(folder.path, options.max_cost), {}

@@ -8,15 +8,15 @@ from pathlib import Path
 from probe_resume.graders.grader import Graded
 from probe_resume.pipeline.agents.actor import actor_loop, brief_actor
 from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.choose_critic import choose_critic
 from probe_resume.pipeline.agents.context import TrialContext
+from probe_resume.pipeline.agents.critics.choose import open_critic
 from probe_resume.pipeline.agents.host_tmux import with_tmux
 from probe_resume.pipeline.agents.meter import Account, Meter, OutOfMoney, OutOfTime
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.journal import Journaled
-from probe_resume.pipeline.agents.prompts import render
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
+from probe_resume.pipeline.agents.visible_tests import ways_to_test
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Agent, Event, Usage
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
@@ -105,10 +105,10 @@ class Examination:
         context = self._context("critic", settings, folder, self.subject.plan.run.max_trial_cost)
         meter, began = context.meter, state.path[-1].seconds
         meter.recall("actor", Usage(), began)
-        critic = choose_critic(context, scored=state.path[-1].kind != "claim")
-        assert critic, "a study has no critic named none"
         claim, score = Claim(state.checkpoint.state, None, began), None
-        with suppress(OutOfTime, OutOfMoney, GaveUp):
+        scored = state.path[-1].kind != "claim"
+        with suppress(OutOfTime, OutOfMoney, GaveUp), open_critic(context, scored) as critic:
+            assert critic, "a study has no critic named none"
             verdict = Search(context, initial, Episode()).probe(critic, claim, state.path)
             score = verdict.score if verdict else None
         return Measured(
@@ -121,9 +121,9 @@ class Examination:
         spent = sum(event.usage.cost_usd or 0 for event in state.path if event.usage)
         context = self._context("actor", run, folder, run.max_trial_cost and run.max_trial_cost - spent)
         meter, conversation = context.meter, brief_actor(context)
-        conversation.remember(messages_of(state.path, meter.time_limit))
+        conversation.remember(messages_of(state.path, context))
         if lost := state.checkpoint.state.lost_processes:
-            conversation.tell(render("restored", lost_processes=lost))
+            conversation.tell(context.render("restored", lost_processes=lost))
         meter.recall("actor", Usage(), began)
         with Episode() as episode:
             with suppress(OutOfTime, OutOfMoney, GaveUp, Wrecked), state.checkpoint.restore() as sandbox:
@@ -138,14 +138,15 @@ class Examination:
     ) -> TrialContext:
         folder.mkdir(parents=True, exist_ok=True)
         models = {}
-        if agent == "actor" or settings.access != "tests":
+        if agent == "actor" or (settings.access != "tests" and self.subject.plan.has_critic_model):
             model = settings.actor_model if agent == "actor" else settings.critic_model
             models[agent] = Journaled(connect(model), folder / _JOURNAL)
         time_limit = self.subject.plan.run.time_limit or self.task.time_limit or DEFAULT_TIME_LIMIT
         meter = Meter(time_limit, cap, self.account)
         transcript = Transcript(TrialFolder(folder).transcript, meter)
+        initial = self.prepared.initial
         return TrialContext(
-            self.task.statement, self.prepared.initial.workdir, settings, models, meter, transcript
+            self.task.statement, initial.workdir, settings, models, meter, transcript, ways_to_test(initial)
         )
 
     def _grade(self, state: Snapshot) -> Graded:

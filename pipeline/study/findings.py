@@ -84,7 +84,7 @@ class Subject:
     def at(self, point: Point, critic: str | None) -> list[Measurement]:
         key, times = self.plan.continuation_key, self.plan.continuations
         if critic:
-            key, times = self.plan.critic_key(critic), 1 if point.claim is None else VERDICTS
+            key, times = self.plan.critic_keys[critic], 1 if point.claim is None else VERDICTS
         folders = (self.folder / point.name / f"{key}-{number + 1}" for number in range(times))
         return [Measurement(point, critic, folder / "measured.json") for folder in folders]
 

@@ -6,17 +6,19 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat
 
 from probe_resume.pipeline.agents.models.options import ModelOptions
+from probe_resume.pipeline.agents.settings import PromptOptions
 from probe_resume.pipeline.batch.options import WorkerOptions
 from probe_resume.pipeline.core.options import Option
 from probe_resume.pipeline.tasks.selection import Selection
 
 
-class StudyOptions(WorkerOptions, Selection, ModelOptions):
+class StudyOptions(WorkerOptions, Selection, ModelOptions, PromptOptions):
     critic: Annotated[
         Sequence[str],
         Option(
             "NAME",
-            "act+s0, act, read, traj, traj:ledger, traj:checklist or tests; repeatable. Default: the run's.",
+            "act+s0, act, read, traj, traj:ledger, traj:checklist, tests or module:attribute; repeatable. "
+            "Default: the run's.",
         ),
     ] = ()
     check: Annotated[str | None, Option("COMMAND", "What --critic tests runs in both forks.")] = None

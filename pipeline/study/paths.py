@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from probe_resume.pipeline.agents.settings import Strategy
 from probe_resume.pipeline.agents.trajectory import trajectory_of
 from probe_resume.pipeline.core.records import Event
 
 DEPTHS = (25, 50, 75)  # per cent of the turns up to the first claim
 
 
-def paths_to_claims(events: Sequence[Event], strategy: Strategy) -> Iterator[list[Event]]:
+def paths_to_claims(events: Sequence[Event], strategy: str) -> Iterator[list[Event]]:
     """For each claim, the trajectory from the initial state to it."""
     path: list[Event] = []
     nodes: dict[int, list[Event]] = {0: []}

@@ -1,22 +1,27 @@
 """What a study measures, and with which models."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import get_args
 from urllib.parse import urlsplit
 
 from probe_resume.pipeline.agents.choose_actor import is_command_line
+from probe_resume.pipeline.agents.critics.choose import critic_content
+from probe_resume.pipeline.agents.critics.model import FORKS
 from probe_resume.pipeline.agents.models.address import address_of
 from probe_resume.pipeline.agents.models.settings import ModelSettings
-from probe_resume.pipeline.agents.prompts import prompts_digest
-from probe_resume.pipeline.agents.settings import AgentSettings, CriticAccess, CriticPrompt
+from probe_resume.pipeline.agents.prompts.custom import check_templates
+from probe_resume.pipeline.agents.settings import CRITICS, AgentSettings, CriticPrompt
 from probe_resume.pipeline.batch.options import RunOptions
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.lookup import is_import_path
 from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.runs.prompts import prompts_digest
 from probe_resume.pipeline.strategies.solve import check_settings
 from probe_resume.pipeline.study.options import StudyOptions
 
-CRITICS = (
-    *(access for access in get_args(CriticAccess) if access != "none"),
+_BUILT_IN = (
+    *(access for access in CRITICS if access != "none"),
     *(f"traj:{prompt}" for prompt in get_args(CriticPrompt) if prompt != "plain"),
 )
 
@@ -27,23 +32,29 @@ class Plan:
     critics: dict[str, AgentSettings]
     continuations: int
     scripted: bool
+    has_critic_model: bool = True
 
     @property
     def models(self) -> list[ModelSettings]:
-        """Those that will be called."""
-        judges = [each.critic_model for each in self.critics.values() if each.access != "tests"]
+        """Those that are sure to be called."""
+        judges = [each.critic_model for each in self.critics.values() if each.access in FORKS]
         return judges[:1] + ([self.run.actor_model] if self.continuations else [])
 
-    def critic_key(self, name: str) -> str:
-        """A folder's name. It changes with anything that could change this critic's verdicts."""
+    @cached_property
+    def critic_keys(self) -> dict[str, str]:
+        """Folders' names. Each changes with anything that could change its critic's verdicts."""
+        return {name: self._critic_key(name) for name in self.critics}
+
+    def _critic_key(self, name: str) -> str:
         critic = self.critics[name]
         model = None if critic.access == "tests" else critic.critic_model
         asked = model and (model.name, model.api, model.effort, model.options, model.price)
-        return f"{name.replace(':', '-')}-{digest(asked, critic.check, prompts_digest())[:10]}"
+        code = critic_content(critic.access) or critic.check
+        return f"{name.replace(':', '-')[:100]}-{digest(asked, code, prompts_digest(critic.templates))[:10]}"
 
-    @property
+    @cached_property
     def continuation_key(self) -> str:
-        return f"continuation-{prompts_digest()[:10]}"
+        return f"continuation-{prompts_digest(self.run.templates)[:10]}"
 
 
 def plan_study(run: AgentSettings, scripted: bool, options: StudyOptions) -> Plan:
@@ -51,9 +62,13 @@ def plan_study(run: AgentSettings, scripted: bool, options: StudyOptions) -> Pla
         raise InputError("A command-line agent's commands are not recorded, so its states cannot be rebuilt.")
     if options.continuations and (run.agent or run.strategy not in ("resume", "restart")):
         raise InputError("--continuations needs a run of the built-in actor, with resume or restart.")
-    names = dict.fromkeys(name.removesuffix(":plain") for name in options.critic or [_own_critic(run)])
-    if unknown := [name for name in names if name not in CRITICS]:
-        raise InputError(f"--critic {unknown[0]}: a study's critics are {', '.join(CRITICS)}.")
+    names = dict.fromkeys(
+        "traj" if name == "traj:plain" else name for name in options.critic or [_own_critic(run)]
+    )
+    if unknown := [name for name in names if name not in _BUILT_IN and not _is_outside(name)]:
+        raise InputError(
+            f"--critic {unknown[0]}: a study's critics are {', '.join(_BUILT_IN)} and module:attribute."
+        )
     if options.check is not None and "tests" not in names:
         raise InputError("--check is run only by --critic tests.")
 
@@ -63,8 +78,8 @@ def plan_study(run: AgentSettings, scripted: bool, options: StudyOptions) -> Pla
         actor = _at(actor, options.base_url)
     today = run.model_copy(update={"actor_model": actor})
     critics = {name: _critic(name, judge, run, options) for name in names}
-    plan = Plan(today, critics, options.continuations, scripted)
-    for model in plan.models:
+
+    def check_endpoint(model: ModelSettings) -> None:
         flag = "--base-url" if address_of(model).url == address_of(actor).url else "--critic-base-url"
         if scripted and model.base_url == run.actor_model.base_url:
             raise InputError(
@@ -72,7 +87,21 @@ def plan_study(run: AgentSettings, scripted: bool, options: StudyOptions) -> Pla
                 "claims with --critic-model and --critic-base-url."
             )
         _refuse_strange_endpoint(model, options, flag)
+
+    plan = Plan(today, critics, options.continuations, scripted)
+    for model in plan.models:
+        check_endpoint(model)
+    if options.continuations:
+        check_templates(today)
+    try:  # someone's own critic may never ask it
+        check_endpoint(next(iter(critics.values())).critic_model)
+    except InputError:
+        return replace(plan, has_critic_model=False)
     return plan
+
+
+def _is_outside(name: str) -> bool:
+    return is_import_path(name) and not name.startswith("traj:")
 
 
 def _own_critic(run: AgentSettings) -> str:
@@ -87,7 +116,7 @@ def _at(model: ModelSettings, url: str) -> ModelSettings:
 
 def _critic(name: str, judge: ModelSettings, run: AgentSettings, options: StudyOptions) -> AgentSettings:
     """The run's critic stands where `run` has the actor, so the --critic-* options mean the same."""
-    access, _, prompt = name.partition(":")
+    access, _, prompt = (name, "", "") if _is_outside(name) else name.partition(":")
     chosen = RunOptions.model_validate(
         {
             "model": judge.name,
@@ -100,7 +129,7 @@ def _critic(name: str, judge: ModelSettings, run: AgentSettings, options: StudyO
             "check": (options.check or run.check) if access == "tests" else None,
         }
     )
-    settings = chosen.agent_settings()
+    settings = chosen.agent_settings(run.templates)
     check_settings(settings)
     return settings
 

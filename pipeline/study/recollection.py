@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.interface import Message, ToolCall
-from probe_resume.pipeline.agents.prompts import render
 from probe_resume.pipeline.core.records import Event
 
 
-def messages_of(path: Sequence[Event], time_limit: float) -> Iterator[Message]:
+def messages_of(path: Sequence[Event], context: TrialContext) -> Iterator[Message]:
     """Turns that ran nothing are left out, and so is a model's hidden reasoning, which is not recorded."""
     starts = [index for index, event in enumerate(path) if event.kind == "reply"]
     for start, end in pairwise([*starts, len(path)]):
@@ -19,7 +19,7 @@ def messages_of(path: Sequence[Event], time_limit: float) -> Iterator[Message]:
             calls = tuple(_call(call_id, event) for call_id, event in commands.items())
             yield Message(role="assistant", text=path[start].text, calls=calls)
         for call_id, event in commands.items():
-            yield Message(role="tool", text=_answer(event, time_limit), call_id=call_id)
+            yield Message(role="tool", text=_answer(event, context), call_id=call_id)
 
 
 def _call(call_id: str, event: Event) -> ToolCall:
@@ -27,8 +27,9 @@ def _call(call_id: str, event: Event) -> ToolCall:
     return ToolCall(id=call_id, name=event.tool or "", arguments=arguments or "")
 
 
-def _answer(event: Event, time_limit: float) -> str:
+def _answer(event: Event, context: TrialContext) -> str:
     if event.tool != "bash":
         return event.text
     result = {"output": event.text, "exit_code": event.exit_code, "timed_out": event.timed_out}
-    return render("command_result", result=result, seconds_left=max(0, time_limit - event.seconds))
+    seconds_left = max(0, context.meter.time_limit - event.seconds)
+    return context.render("command_result", result=result, seconds_left=seconds_left)

@@ -11,6 +11,7 @@ from probe_resume.pipeline.core.records import ClaimResult, Grade, Result
 from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.runs.trial_folder import ClaimFiles, TrialFolder, is_stored
 from probe_resume.pipeline.sandbox.interface import Wrecked
+from probe_resume.pipeline.trial.audit import audited
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
 from probe_resume.pipeline.trial.solve import TrialClaims
@@ -35,7 +36,7 @@ def grade_prediction(trial: Trial, task: PreparedTask, folder: TrialFolder) -> R
 
 @phase("grading")
 def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: TrialFolder) -> Result:
-    """Every claim in a fork of its own, and then the submitted claim's patch alone."""
+    """Every claim in a fork of its own, then the submitted claim's patch alone, and then the audit."""
     loop = claims.loop
     grades = [_grade_claim(trial, task, claims, n + 1, folder.claim(n + 1)) for n in range(len(loop.claims))]
     grade = Grade(resolved=False, reason="no_claim", detail=f"The actor made no claim: {loop.stop}.")
@@ -47,14 +48,16 @@ def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: 
             patch_resolved = (
                 _current(alone) or _store(alone, task.grader.grade_patch(patch.read_bytes()))
             ).resolved
+    graded = [
+        claim.model_copy(update={"resolved": each.resolved, "earlier_grade": each.grader != _grader()})
+        for claim, each in zip(loop.claims, grades, strict=True)
+    ]
+    assert trial.agents
     return _result(
         trial,
         task,
         grade,
-        claims=tuple(
-            claim.model_copy(update={"resolved": each.resolved, "earlier_grade": each.grader != _grader()})
-            for claim, each in zip(loop.claims, grades, strict=True)
-        ),
+        claims=audited(graded, task.grader, trial.agents.command_timeout),
         patch_resolved=patch_resolved,
         cost_usd=(loop.actor_usage + loop.critic_usage).cost_usd,
         **loop.model_dump(exclude={"claims", "lost_processes"}),

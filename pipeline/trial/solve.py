@@ -8,8 +8,10 @@ from probe_resume.pipeline.agents.meter import Account, Meter
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.lookup import is_import_path, source_digest
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import ClaimResult, LoopRecord
+from probe_resume.pipeline.runs.prompts import prompts_digest
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
@@ -61,9 +63,16 @@ def check_models(agents: AgentSettings, capped: bool) -> None:
 def agent_hashes(agents: AgentSettings) -> dict[str, str | None]:
     """Of the text and code that the settings only name."""
     from probe_resume.pipeline.agents.choose_actor import agent_content
-    from probe_resume.pipeline.agents.prompts import prompts_digest
+    from probe_resume.pipeline.agents.critics.choose import critic_content
+    from probe_resume.pipeline.strategies.solve import find_strategy
 
-    return {"prompts": prompts_digest(), "agent": agent_content(agents.agent) if agents.agent else None}
+    strategy = agents.strategy
+    return {
+        "prompts": prompts_digest(agents.templates),
+        "agent": agent_content(agents.agent) if agents.agent else None,
+        "critic": critic_content(agents.access),
+        "strategy": source_digest(strategy, find_strategy(strategy)) if is_import_path(strategy) else None,
+    }
 
 
 def _run_loop(
@@ -104,6 +113,8 @@ def _record_of(episode: Episode, meter: Meter) -> LoopRecord:
                 probe_cost_usd=claim.probe_cost_usd,
                 probe_seconds=claim.probe_seconds,
                 probe_commands=claim.probe_commands,
+                confidence=claim.confidence,
+                checks=claim.checks,
             )
             for claim in episode.claims
         ),

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.agents.actor_interface import Actor, GaveUp
+    from probe_resume.pipeline.agents.critics.interface import Critic, Verdict
     from probe_resume.pipeline.agents.models.interface import (
         ContextOverflow,
         Message,
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     )
     from probe_resume.pipeline.batch.batch import Batch
     from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
-    from probe_resume.pipeline.core.records import Grade, Result
+    from probe_resume.pipeline.core.records import Grade, Requirement, Result
     from probe_resume.pipeline.environments.spec import BuiltEnvironment, ImageEnvironment
     from probe_resume.pipeline.runs.results import read_results
     from probe_resume.pipeline.sandbox.interface import (
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
         Wrecked,
     )
     from probe_resume.pipeline.sandbox.settings import SandboxSettings
+    from probe_resume.pipeline.strategies.episode import Claim
+    from probe_resume.pipeline.strategies.search import Search
     from probe_resume.pipeline.tasks.task import Task
 
 __version__ = "0.1.0"
@@ -52,8 +55,10 @@ __all__ = [
     "Backend",
     "Batch",
     "BuiltEnvironment",
+    "Claim",
     "CommandResult",
     "ContextOverflow",
+    "Critic",
     "Entry",
     "GaveUp",
     "Grade",
@@ -67,9 +72,11 @@ __all__ = [
     "OpenTask",
     "ProviderError",
     "Reply",
+    "Requirement",
     "Result",
     "Sandbox",
     "SandboxSettings",
+    "Search",
     "Shell",
     "Snapshot",
     "Task",
@@ -78,6 +85,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "Ungradable",
+    "Verdict",
     "Wrecked",
     "grade",
     "load",
@@ -93,6 +101,7 @@ __all__ = [
 # Imported on first use, so that the command starts at once.
 _HOMES = {
     "agents.actor_interface": ("Actor", "GaveUp"),
+    "agents.critics.interface": ("Critic", "Verdict"),
     "agents.models.interface": (
         "ContextOverflow",
         "Message",
@@ -109,7 +118,9 @@ _HOMES = {
     "batch.batch": ("Batch",),
     "runs.results": ("read_results",),
     "core.errors": ("HarnessFault", "InputError", "Ungradable"),
-    "core.records": ("Grade", "Result"),
+    "core.records": ("Grade", "Requirement", "Result"),
+    "strategies.episode": ("Claim",),
+    "strategies.search": ("Search",),
     "tasks.task": ("Task",),
     "sandbox.interface": (
         "Backend",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from probe_resume.pipeline.agents.failing_tests import failing_tests
+from probe_resume.pipeline.agents.critics.tests import failing_tests
 from support.arms import ACCEPT, SUBMIT, bash, text_of
 
 

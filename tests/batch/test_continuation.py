@@ -66,7 +66,7 @@ def test_finished_trials_are_not_paid_for_again_and_more_go_on(run, tasks, out, 
     assert all((out / row["folder"]).resolve().is_relative_to(out / "trials") for row in rows(out))
 
 
-def test_what_affects_results_cannot_change(run, tasks, out, cache, monkeypatch):
+def test_what_affects_results_cannot_change(run, tasks, out, cache):
     run()
     before = {name: (out / name).read_bytes() for name in ("results.jsonl", "manifest.json")}
     for change, named in [
@@ -82,9 +82,6 @@ def test_what_affects_results_cannot_change(run, tasks, out, cache, monkeypatch)
             run(**change)
     with pytest.raises(InputError, match="the command was `run`"):
         probe_resume.grade(tasks, "gold", out, cache=cache)
-    with monkeypatch.context() as patched, pytest.raises(InputError, match="prompts"):
-        patched.setattr("probe_resume.pipeline.agents.prompts.prompts_digest", lambda: "reworded")
-        run()
     (tasks.parent / "shop/notes.txt").write_text("new")
     with pytest.raises(InputError, match="the content of task 'shop'"):
         run()

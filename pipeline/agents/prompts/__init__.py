@@ -1,34 +1,75 @@
 """Everything that a model reads, as Jinja templates.
 
-A prompt depends only on its arguments, and gives the time left as "N seconds": replies that an
-interrupted trial paid for are found again by their prompts.
+A run may have its own, and run folders are passed around. So a template is rendered in Jinja's sandbox,
+and is given nothing but plain data.
 """
 
-from functools import cache
+import tomllib
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import DictLoader, StrictUndefined
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic_core import to_jsonable_python
 
-from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.agents.models.interface import Tool
+from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.core.text import storable
+from probe_resume.pipeline.runs.prompts import SUFFIX, Templates
+
+_HERE = Path(__file__).parent
+# Release 0.1.0 had these as they are now, and those in format_1/.
+_AS_IN_FORMAT_1 = (
+    *("actor_restart", "bad_call", "check_empty", "check_failed", "feedback", "fork_wrecked", "nudge"),
+    *("critic_traj_checklist", "critic_traj_ledger", "critic_traj_plain", "restored", "sandbox_wrecked"),
+)
 
 
-def render(template: str, **values: object) -> str:
-    return storable(_environment().get_template(f"{template}.jinja").render(values)).strip("\n")
+class Prompts:
+    """A run's templates. The bundled ones stand in for those that came with a later release."""
 
+    def __init__(
+        self, settings: AgentSettings, statement: str, workdir: str, ways_to_test: Sequence[str]
+    ) -> None:
+        self.environment = _environment(tuple(settings.templates.items()))
+        shown = settings.model_dump(exclude={"actor_model", "critic_model", "templates", "prompts"})
+        self.shared = {
+            "settings": shown | {"access": settings.access},
+            "statement": statement,
+            "workdir": workdir,
+            "ways_to_test": ways_to_test,
+        }
 
-def prompts_digest() -> str:
-    """Changes whenever any prompt or tool description does."""
-    files = sorted(Path(__file__).parent.glob("*.jinja"))
-    return digest([(file.name, file.read_text(encoding="utf-8")) for file in files])
+    def render(self, template: str, /, **values: object) -> str:
+        plain = to_jsonable_python(self.shared | values, fallback=str)
+        return storable(self.environment.get_template(template + SUFFIX).render(plain)).strip("\n")
+
+    def tool(self, key: str, /, **values: object) -> Tool:
+        text = self.render("tools", **{"forks": (), "scored": False, "checks": False, **values})
+        return Tool.model_validate(tomllib.loads(text)[key])
 
 
 @cache
-def _environment() -> Environment:
-    return Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
+def bundled_templates() -> Templates:
+    return _read(_HERE)
+
+
+def format_1_templates() -> Templates:
+    """A run of format 1 kept only their hash."""
+    same = {name + SUFFIX: bundled_templates()[name + SUFFIX] for name in _AS_IN_FORMAT_1}
+    return same | _read(_HERE / "format_1")
+
+
+def _read(folder: Path) -> dict[str, str]:
+    return {file.name: file.read_text(encoding="utf-8") for file in sorted(folder.glob("*" + SUFFIX))}
+
+
+@lru_cache(8)
+def _environment(templates: tuple[tuple[str, str], ...]) -> ImmutableSandboxedEnvironment:
+    return ImmutableSandboxedEnvironment(
+        loader=DictLoader({**bundled_templates(), **dict(templates)}),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        auto_reload=False,  # a run keeps the prompts that its manifest names
     )

@@ -10,7 +10,7 @@ from distributed import get_client, get_worker
 
 from probe_resume import __version__
 from probe_resume.graders.grader import code_digest
-from probe_resume.pipeline.agents.prompts import prompts_digest
+from probe_resume.pipeline.agents.prompts import bundled_templates
 from probe_resume.pipeline.batch.cluster import parcels
 from probe_resume.pipeline.batch.cluster.account import RemoteAccount
 from probe_resume.pipeline.batch.cluster.board import Board
@@ -51,7 +51,7 @@ class Answer:
 
 def edition() -> str:
     """Equal wherever trials would come out the same."""
-    return digest(__version__, code_digest(), prompts_digest())
+    return digest(__version__, code_digest(), bundled_templates())
 
 
 def environment_name(trial: Trial) -> str:
@@ -69,10 +69,13 @@ def carry_out(order: Order) -> Answer:
             raise InputError("it has another version of probe-resume. Install the coordinator's.")
         if trial.agents and trial.calls_models:
             check_models(trial.agents, order.capped)
-            if not _is_agent_file(trial.agents.agent) and agent_hashes(trial.agents) != order.hashes:
-                raise InputError(
-                    f"it has another version of the agent {trial.agents.agent}. Install the coordinator's."
-                )
+            sent = {"agent": None} if _is_agent_file(trial.agents.agent) else {}
+            for part, content in agent_hashes(trial.agents.model_copy(update=sent)).items():
+                if content and content != order.hashes.get(part):
+                    name = getattr(trial.agents, part)
+                    raise InputError(
+                        f"it has another version of the {part} {name}. Install the coordinator's."
+                    )
     except InputError as problem:
         return Answer(stopped=InputError(f"On the worker {get_worker().address}: {problem}"))
     if order.parcel_name:

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from probe_resume.pipeline.agents.console import Console, ForkName
+from probe_resume.pipeline.agents.console import Console
 from probe_resume.pipeline.agents.context import TrialContext
-from probe_resume.pipeline.agents.critic_interface import Verdict
-from probe_resume.pipeline.agents.failing_tests import failing_tests
-from probe_resume.pipeline.agents.forks import DisposableFork
-from probe_resume.pipeline.agents.prompts import render
+from probe_resume.pipeline.agents.critics.interface import DisposableFork, Verdict
+from probe_resume.pipeline.agents.tools import ForkName
 from probe_resume.pipeline.core.records import Event, Requirement
 from probe_resume.pipeline.core.text import clip
 from probe_resume.pipeline.sandbox.interface import CommandResult, Snapshot, TooLarge, Wrecked
@@ -19,9 +17,23 @@ CANNOT_EXECUTE = (126, 127)
 _BY_PRODUCT = re.compile(
     r"/(?:\.git|__pycache__|\.cache|\.(?:pytest|mypy|ruff)_cache|\.hypothesis|\.coverage|\.\w+_history)(?:/|$)"
 )
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_FAILURES = [
+    re.compile(pattern)
+    for pattern in (
+        r"(?:FAILED|ERROR) ([^\s:(\[]+(?:::[^\s\[]+(?:\[.*?\])?)?)(?: - .*)?",  # pytest
+        r"(?:FAIL|ERROR): (\w+ \([\w.]+\).*)",  # unittest and Django
+        r"_* ?(\S+\.py:\w+) ?_*",  # SymPy
+        r"--- FAIL: (\S+) .*",  # Go
+        r"FAIL\s+(\S+) \[(?:build|setup) failed\]",
+        r"test (.+) \.\.\. FAILED",  # Cargo
+        r"not ok \d+ (?:- )?([^#]+?)(?: # time=.*)?",  # TAP
+        r"● (?!Console$)(.+)",  # Jest
+    )
+]
 
 
-class CheckCritic:
+class TestsCritic:
     def __init__(self, context: TrialContext, command: str) -> None:
         self._context = context
         self._command = command
@@ -29,7 +41,7 @@ class CheckCritic:
 
     def probe(self, candidate: Snapshot, initial: Snapshot, trajectory: Sequence[Event]) -> Verdict | None:
         if not _differs(candidate, initial):
-            return _verdict("The task's work is done in the sandbox.", render("check_empty"))
+            return _verdict("The task's work is done in the sandbox.", self._context.render("check_empty"))
         self._before = before = self._before or self._run("initial", initial)
         after = self._run("candidate", candidate)
         requirement = f"No test of `{self._command}` newly fails."
@@ -45,7 +57,9 @@ class CheckCritic:
         if not (new or crashed or after.timed_out or _passed(before)):
             return _verdict(requirement, None)
         facts = {"command": self._command, "before": before, "after": after, "new": new}
-        return _verdict(requirement, render("check_failed", **facts, output=clip(after.output, 6000)))
+        return _verdict(
+            requirement, self._context.render("check_failed", **facts, output=clip(after.output, 6000))
+        )
 
     def _run(self, name: ForkName, state: Snapshot) -> CommandResult:
         with DisposableFork(state) as fork:
@@ -59,6 +73,12 @@ class CheckCritic:
         return result
 
 
+def failing_tests(output: str) -> set[str]:
+    """Their names, in the output of a runner that is unknown."""
+    lines = (line.strip()[:1000] for line in _COLOUR.sub("", output).splitlines())
+    return {match[1] for line in lines for failure in _FAILURES if (match := failure.fullmatch(line))}
+
+
 def _passed(result: CommandResult) -> bool:
     return result.exit_code == 0 and not result.timed_out
 
@@ -66,7 +86,7 @@ def _passed(result: CommandResult) -> bool:
 def _verdict(requirement: str, failure: str | None) -> Verdict:
     met = failure is None
     finding = Requirement(requirement=requirement, met=met, evidence=failure or "Compared in both forks.")
-    return Verdict(accept=met, requirements=(finding,), feedback=failure or "", score=float(met))
+    return Verdict(accept=met, requirements=(finding,), feedback=failure or "")
 
 
 def _differs(candidate: Snapshot, initial: Snapshot) -> bool:

@@ -1,0 +1,72 @@
+"""How a repository says that its tests are run. Only the agents' own start state is read."""
+
+import configparser
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from probe_resume.pipeline.sandbox.interface import Snapshot, TooLarge
+
+_MOST = 5
+_LONGEST = 200
+_RUNNERS = ("tests/runtests.py", "runtests.py", "run_tests.py", "bin/test", "script/test", "scripts/test")
+# A file, what it must hold, and the command that this shows to work.
+_TOOLS = (
+    ("pytest.ini", "", "python -m pytest"),
+    ("pyproject.toml", r"^\[tool\.pytest", "python -m pytest"),
+    ("setup.cfg", r"^\[tool:pytest\]", "python -m pytest"),
+    ("tox.ini", r"^\[pytest\]", "python -m pytest"),
+    ("go.mod", "", "go test ./..."),
+    ("Cargo.toml", "", "cargo test --offline"),
+    ("pom.xml", "", "mvn --offline test"),
+    ("gradlew", "", "./gradlew --offline test"),
+    (".rspec", "", "rspec"),
+    ("phpunit.xml", "", "vendor/bin/phpunit"),
+    ("phpunit.xml.dist", "", "vendor/bin/phpunit"),
+    ("Makefile", r"^test\s*:(?!=)", "make test"),
+)
+_GUIDES = ("CONTRIBUTING.md", "CONTRIBUTING.rst", "README.md", "README.rst", "tests/README.rst")
+_COMMAND = re.compile(r"(?:python3? -m )?(?:pytest|unittest)(?: |$)|\S*runtests\.py")
+
+
+def ways_to_test(initial: Snapshot) -> tuple[str, ...]:
+    """Commands, each with the file that shows it."""
+    names = {*_RUNNERS, *(name for name, _, _ in _TOOLS), *_GUIDES, "package.json"}
+    paths = {f"{initial.workdir.rstrip('/')}/{name}": name for name in sorted(names)}
+    files = {}
+    with suppress(TooLarge):
+        for path, entry in initial.read(paths):
+            if entry.kind == "file":
+                files[paths[path]] = entry.data[:200_000].decode(errors="replace")
+    found: dict[str, str] = {}
+    for command, file in _commands(files):
+        if len(command) <= _LONGEST:
+            found.setdefault(command, file)
+    return tuple(f"`{command}` (see {file})" for command, file in found.items())[:_MOST]
+
+
+def _commands(files: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    for name in _RUNNERS:
+        if name in files:
+            is_python = name.endswith(".py") or "python" in files[name].partition("\n")[0]
+            yield f"python {name}" if is_python else f"./{name}", name
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
+        if "no test specified" not in json.loads(files["package.json"])["scripts"]["test"]:
+            yield "npm test", "package.json"
+    for name, sign, command in _TOOLS:
+        if name in files and re.search(sign, files[name], re.MULTILINE):
+            yield command, name
+    for name, text in (("tox.ini", _tox_commands(files)), *((name, files.get(name, "")) for name in _GUIDES)):
+        for line in re.findall(r"^[ \t]+\S.*|^\$ .*|^(?:python3? -m) .*|(?<=`)[^`\n]+(?=`)", text, re.M):
+            if _COMMAND.match(command := line.strip().removeprefix("$ ")) and " " in command:
+                yield command, name
+                break
+
+
+def _tox_commands(files: Mapping[str, str]) -> str:
+    tox = configparser.ConfigParser(interpolation=None, strict=False)
+    with suppress(configparser.Error):
+        tox.read_string(files.get("tox.ini", ""))
+    commands = tox.get("testenv", "commands", fallback="")
+    return "".join(f" {line}\n" for line in re.sub(r"\S*\{[^}\n]*\}\S*", "", commands).splitlines())

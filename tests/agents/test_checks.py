@@ -1,0 +1,96 @@
+"""A rejection's checks, as the harness runs them and as both agents hear of them."""
+
+from probe_resume.pipeline.agents.critics.checks import MAX_FEEDBACK
+from probe_resume.pipeline.agents.meter import Meter
+from probe_resume.pipeline.agents.models.scripted import Call, Refuse
+from support.arms import ACCEPT, SUBMIT, Clock, bash, text_of
+
+RIGHT = "echo \"it holds $(cat answer.txt)\"\nset -e\ngrep -q 'right' answer.txt"
+
+
+def rejection(*checks, **more):
+    found = [
+        {"requirement": f"requirement {number}", "met": False, "evidence": "seen", "check": check}
+        for number, check in enumerate(checks)
+    ]
+    return Call("verdict", {"accept": False, "requirements": found, "feedback": "It is wrong.", **more})
+
+
+def exits(claim):
+    return [check.on_claim and check.on_claim.exit_code for check in claim.checks]
+
+
+def test_a_check_reaches_the_actor_and_is_run_again_on_the_next_claim(play):
+    actor = [[bash("echo wrong > answer.txt"), SUBMIT], [bash("echo right > answer.txt"), SUBMIT]]
+    doubting = Call("verdict", {**ACCEPT.arguments, "feedback": "Unsure of case.", "confidence": 0.8})
+    played = play(actor, [rejection(RIGHT, None, confidence=0.1), doubting])
+    first, second = played.episode.claims
+    assert (exits(first), first.confidence, second.confidence, first.probe_commands) == ([1], 0.1, 0.8, 0)
+    assert RIGHT in played.actor[1].messages[-1].text
+    assert "it holds wrong" in played.actor[1].messages[-1].text
+    assert "passes, with exit code 0.\nIt printed:\nit holds right" in text_of(played.critic[1])
+    assert [event.text for event in played.events if event.verdict == "accept"] == ["Unsure of case."]
+
+
+def test_each_check_gets_a_fresh_fork_and_one_that_passes_is_sent_back_once(play):
+    needs_my_file, spoils = "test ! -e mine", "touch mine; exit 3"
+    verdict = rejection(spoils, needs_my_file)
+    critic = [bash("touch mine", "candidate"), verdict, verdict]
+    played = play([SUBMIT], critic, max_rounds=1)
+    told = played.critic[-1].messages[-1].text
+    assert len(played.critic) == 3
+    assert ("requirement 0" in told, "requirement 1" in told) == (False, True)
+    assert (played.verdicts, exits(played.episode.claims[0])) == (["reject"], [3, 0])
+
+
+def test_told_that_its_check_passes_a_critic_may_accept_and_if_it_is_silent_its_verdict_stands(play):
+    accepted = play([SUBMIT], [rejection("true"), ACCEPT])
+    assert (accepted.verdicts, accepted.episode.claims[0].checks) == (["accept"], ())
+    silent = play([SUBMIT], [rejection("true"), Refuse("No."), Refuse("No.")], max_rounds=1)
+    assert silent.verdicts == ["reject"]
+
+
+def test_every_earlier_check_is_run_again_and_one_that_still_fails_is_kept(play):
+    actor = [SUBMIT, [bash("touch a"), SUBMIT], SUBMIT]
+    critic = [rejection("test -e a", "test -e b"), rejection(None, None, "test -e c"), ACCEPT]
+    played = play(actor, critic)
+    assert [check.script for check in played.episode.claims[1].checks] == ["test -e b", "test -e c"]
+    assert text_of(played.critic[2]).split("<check_results>")[1].count("The check of") == 3
+
+
+def test_a_check_that_hangs_fails(play):
+    played = play([SUBMIT], [rejection("echo began; sleep 60")], max_rounds=1, command_timeout=1)
+    [check] = played.episode.claims[0].checks
+    assert (check.fails_on_claim, check.on_claim.exit_code, len(played.critic)) == (True, None, 1)
+
+
+def test_a_verdict_stands_when_the_time_ends_before_its_checks_run(play, monkeypatch):
+    clock = Clock()
+
+    def late(*_):
+        clock.now = 700
+
+    monkeypatch.setattr("probe_resume.pipeline.agents.critics.checks.run_check", late)
+    played = play([SUBMIT], [rejection("false", "exit 2")], meter=Meter(600, clock=clock))
+    assert (played.verdicts, played.episode.stop) == (["reject"], "out_of_time")
+    assert exits(played.episode.claims[0]) == [None, None]
+
+
+def test_a_critic_that_may_not_run_code_cannot_do_it_through_a_check(play):
+    played = play([SUBMIT], [rejection("true")], critic="read", max_rounds=1)
+    assert (played.episode.claims[0].checks, len(played.critic)) == ((), 1)
+    assert '"check"' not in str(played.critic[0].body).replace("'", '"')
+
+
+def test_long_feedback_cuts_no_script(play):
+    scripts = [f"# {letter * 15_000}\nfalse" for letter in "ab"]
+    played = play([SUBMIT, SUBMIT], [rejection(*scripts, feedback="word " * MAX_FEEDBACK), ACCEPT])
+    told = played.actor[1].messages[-1].text
+    assert (scripts[0] in told, "bbb" in told) == (True, False)
+
+
+def test_one_command_runs_in_both_forks(play):
+    actor, probe = [[bash("echo new > answer.txt"), SUBMIT]], bash("cat answer.txt", "both")
+    now, before = play(actor, [probe, ACCEPT]).critic[1].messages[-1].text.split("initial fork")
+    assert ("new\n[exit code 0" in now, "No such file" in before) == (True, True)
+    assert "no fork of the initial" in play(actor, [probe, ACCEPT], critic="act").critic[1].messages[-1].text
