@@ -15,6 +15,7 @@ from probe_resume.pipeline.sandbox.settings import SandboxSettings
 
 _SHELVES = {
     "mirrors": "git mirrors",
+    "histories": "shared git history",
     "sdists": "source archives",
     "packages": "downloaded packages",
     "indexes": "indexes for the search for answers",

@@ -4,8 +4,12 @@ import os
 import posixpath
 import re
 import shutil
-from collections.abc import Iterator
+import subprocess
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 from git import Git, GitCommandError
@@ -27,13 +31,23 @@ _NO_USER_SETTINGS = {
 }
 
 
+# Parts of a history end this many first parents apart, so that nearby commits have the same parts.
+_STRIDES = (4096, 256, 16)
+_SHARED_REF = "refs/shared"
+
+
+class HistoryPart(NamedTuple):
+    tip: str  # this part and those before it hold that commit, its ancestors and nothing else
+    pack: Path  # a folder of pack files
+
+
 def resolve(source: GitSource, cache: Path, *, refresh: bool) -> tuple[Path, str]:
     """The mirror, and the commit's full name in it. `refresh` is for names that can move."""
     network = Git()
     network.update_environment(GIT_TERMINAL_PROMPT="0")
     try:
         mirror = cached(
-            cache / "mirrors" / f"{digest(source.git)}.git",
+            _mirror_of(source.git, cache),
             lambda folder: network.clone("--mirror", "--quiet", "--", source.git, folder),
         )
         with FileLock(f"{mirror}.lock"):
@@ -46,19 +60,71 @@ def resolve(source: GitSource, cache: Path, *, refresh: bool) -> tuple[Path, str
     return mirror, commit
 
 
-def check_out(source: GitSource, cache: Path, target: Path) -> None:
-    """With its submodules. Fetching one commit brings its ancestors and their tags, and no other object."""
+def fill_mirror(url: str, clone: str, commit: str, cache: Path) -> None:
+    """Give the mirror of `url` a commit from a clone on this machine, so that it needs no network for it."""
+
+    def create(folder: Path) -> None:
+        Git().init("--quiet", "--bare", "--template=", folder)
+        Git()(git_dir=str(folder)).remote("add", "--mirror=fetch", "--", "origin", url)
+
+    mirror = cached(_mirror_of(url, cache), create)
+    with FileLock(f"{mirror}.lock"):
+        try:
+            fetch = ("--quiet", "--update-shallow", "--", clone, f"{commit}:refs/kept/{commit}")
+            Git()(git_dir=str(mirror)).fetch(*fetch)
+        except GitCommandError as error:
+            raise HarnessFault(f"{clone} could not be read:{error.stderr}") from error
+
+
+def shared_history(source: GitSource, cache: Path) -> list[HistoryPart]:
+    """Most of the commit's ancestors, oldest first, in parts that other tasks of its repository have too."""
+    mirror, commit = resolve(source, cache, refresh=False)
+    if (mirror / "shallow").exists():
+        return []
+    line = Git()(git_dir=str(mirror)).rev_list("--first-parent", "--reverse", commit).split()
+    tips = [line[n - 1] for n in sorted({len(line) - len(line) % stride for stride in _STRIDES}) if n]
+
+    def pack(revisions: str, folder: Path) -> None:
+        folder.mkdir()
+        command = ["git", f"--git-dir={mirror}", "pack-objects", "-q", "--revs", "--delta-base-offset"]
+        done = subprocess.run([*command, folder / "pack"], input=revisions, capture_output=True, text=True)
+        if done.returncode:
+            raise HarnessFault(_incomplete(source, done.stderr))
+        _settle(folder)
+
+    spans = [f"{tip}\n" + f"^{before}\n" * bool(before) for before, tip in pairwise(["", *tips])]
+    return [
+        HistoryPart(tip, cached(cache / "histories" / digest(span), partial(pack, span)))
+        for tip, span in zip(tips, spans, strict=True)
+    ]
+
+
+def check_out(source: GitSource, cache: Path, target: Path, without: Sequence[HistoryPart] = ()) -> None:
+    """With its submodules. Fetching one commit brings its ancestors and their tags, and no other object.
+
+    The repository works only once the packs of `without` are added to it.
+    """
     mirror, commit = resolve(source, cache, refresh=False)
     target.mkdir(exist_ok=True)
     git = _new_repository(target)
-    git.fetch(
-        "--quiet", "--no-write-fetch-head", "--update-head-ok", "--update-shallow", mirror, f"{commit}:main"
-    )
+    borrowed = {target / ".git/objects/pack" / x.name: x for part in without for x in part.pack.iterdir()}
+    for link, pack in borrowed.items():
+        link.symlink_to(pack.absolute())
+    if without:
+        git.update_ref(_SHARED_REF, without[-1].tip)  # tells the fetch what it need not bring
+    try:
+        options = ("--quiet", "--no-write-fetch-head", "--update-head-ok", "--update-shallow")
+        git.fetch(*options, mirror, f"{commit}:main")
+    except GitCommandError as error:
+        raise HarnessFault(_incomplete(source, error.stderr)) from error
+    git.update_ref("-d", _SHARED_REF)
     git.reset("--quiet", "--hard")
     for path, submodule in _submodules(git, source.git):
         check_out(submodule, cache, target / path)
     _settle(target)
     git.update_index("-q", "--refresh", with_exceptions=False)
+    for link in borrowed:
+        link.unlink()
 
 
 def commit_all(target: Path, *, ignored_too: bool) -> None:
@@ -68,6 +134,14 @@ def commit_all(target: Path, *, ignored_too: bool) -> None:
     git.commit("--quiet", "--allow-empty", "-m", "Initial state")
     git.repack("-adq")
     shutil.rmtree(target / ".git/logs", ignore_errors=True)
+
+
+def _mirror_of(url: str, cache: Path) -> Path:
+    return cache / "mirrors" / f"{digest(url)}.git"
+
+
+def _incomplete(source: GitSource, complaint: str) -> str:
+    return f"{source.git} could not be read. If it is a partial clone, give its remote's URL. {complaint}"
 
 
 def _submodules(git: Git, origin: str) -> Iterator[tuple[str, GitSource]]:

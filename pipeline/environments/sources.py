@@ -4,6 +4,8 @@ import hashlib
 import os
 import re
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import Ungradable
@@ -33,6 +35,21 @@ def source_key(source: Source, cache: Path) -> str:
             return digest("git with submodules", resolve(source, cache, refresh=moves)[1])
         case FolderSource():
             return digest("folder", folder_contents(source.folder, left_out_of(source, cache)))
+
+
+def source_layers(source: Source, cache: Path) -> list[tuple[str, Callable[[Path], object]]]:
+    """The source in parts to be laid over each other: a key for each, and what creates its folder."""
+    key = source_key(source, cache)
+    if not isinstance(source, GitSource):
+        return [(key, partial(write_source, source, cache))]
+    from probe_resume.pipeline.environments.repositories import check_out, shared_history
+
+    def write_pack(pack: Path, target: Path) -> None:
+        shutil.copytree(pack, target / ".git/objects/pack")
+
+    history = shared_history(source, cache)
+    rest = (digest(key, [part.tip for part in history]), partial(check_out, source, cache, without=history))
+    return [*((digest("history", x.pack.name), partial(write_pack, x.pack)) for x in history), rest]
 
 
 def write_source(source: Source, cache: Path, target: Path) -> None:

@@ -47,6 +47,7 @@ class ImageEnvironment(Plain):
     workdir: str | None = None  # None: the image's own
     env: dict[str, str] = {}
     shell_setup: str = ""  # run in every new shell, such as `conda activate testbed`
+    source: GitSource | None = None  # laid over the work folder, for an image that holds only tools
     start_script: str = ""  # run once to put the repository at its start, before history is pruned
     prune_history: bool = True  # off where the git history is itself the task
 

@@ -7,8 +7,9 @@ from io import BytesIO
 from os import fsdecode
 from typing import ClassVar, Literal, Protocol, Self
 
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.archives import StoredFile
-from probe_resume.pipeline.environments.spec import Environment
+from probe_resume.pipeline.environments.spec import Environment, Source
 
 MAX_OUTPUT_BYTES = 16_000
 MAX_READ_BYTES = 256 * 2**20
@@ -187,6 +188,10 @@ class Backend(Resource):
 
         Raises Ungradable("invalid_task") where the script fails.
         """
+
+    def add_source(self, parent: Snapshot, source: Source) -> Snapshot:
+        """The prepared state `parent`, with the source's files laid over its work folder."""
+        raise InputError(f"The {self.name} backend cannot put a git source into an image.")
 
     @abstractmethod
     def sweep(self) -> None:

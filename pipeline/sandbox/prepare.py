@@ -1,5 +1,6 @@
 """The prepare stage: from an environment to the state that agents start in."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from posixpath import basename
 
@@ -40,8 +41,12 @@ def prepare(environment: Environment, backend: Backend) -> Prepared:
 def _base(environment: Environment, backend: Backend) -> Snapshot:
     if isinstance(environment, BuiltEnvironment) or not environment.start_script:
         return backend.base(environment)
-    with backend.base(environment) as image:
-        return backend.derive(image, f"set -e\n{environment.start_script}", _SECONDS_TO_SET_UP)
+    with ExitStack() as held:
+        state = held.enter_context(backend.base(environment))
+        if environment.source:
+            state = held.enter_context(backend.derive(state, "rm -rf .git", _SECONDS_TO_SET_UP))
+            state = held.enter_context(backend.add_source(state, environment.source))
+        return backend.derive(state, f"set -e\n{environment.start_script}", _SECONDS_TO_SET_UP)
 
 
 def run_setup_script(shell: Shell, script: str, timeout: float) -> None:

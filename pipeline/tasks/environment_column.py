@@ -10,10 +10,13 @@ from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import (
     BuiltEnvironment,
+    Environment,
     FolderSource,
     GitSource,
+    ImageEnvironment,
     SdistSource,
     Source,
+    image_from,
 )
 from probe_resume.pipeline.tasks.columns import Names, Word
 
@@ -55,7 +58,9 @@ class _Source(_Object):
 
 class EnvironmentColumn(_Object):
     source: _Source
-    python: Word
+    python: Word | None = None
+    image: Word | None = None
+    dockerfile: Word | None = None
     requirements: Names = ()
     env: dict[str, str] = {}
     install: str | None = None
@@ -72,14 +77,36 @@ class EnvironmentColumn(_Object):
             raise ValueError(f'expected a version such as "3.11", found {version!r}')
         return version
 
-    def built(self, place: str, folder: Path, base_commit: str | None) -> BuiltEnvironment:
+    @model_validator(mode="after")
+    def _names_one_base(self) -> Self:
+        if sum(map(bool, (self.python, self.image, self.dockerfile))) != 1:
+            raise ValueError("give exactly one of python, image and dockerfile")
+        if not self.python and (self.requirements or not self.source.git):
+            raise ValueError("an image or a dockerfile takes a git source, and no requirements")
+        if self.dockerfile and Path(self.dockerfile).name != "Dockerfile":
+            raise ValueError("dockerfile must name a file called Dockerfile")
+        return self
+
+    def built(self, place: str, folder: Path, base_commit: str | None) -> Environment:
         """Relative paths start at `folder`."""
-        return BuiltEnvironment(
-            source=self._source(place, folder, base_commit),
-            python=self.python,
-            requirements=self.requirements,
-            env=dict(sorted(self.env.items())),
-            install=self.install or None,
+        source, variables = self._source(place, folder, base_commit), dict(sorted(self.env.items()))
+        if self.python:
+            return BuiltEnvironment(
+                source=source,
+                python=self.python,
+                requirements=self.requirements,
+                env=variables,
+                install=self.install or None,
+            )
+        assert isinstance(source, GitSource)
+        return ImageEnvironment(
+            image=self.image and image_from(folder, self.image),
+            build_context=_local(folder, self.dockerfile).parent if self.dockerfile else None,
+            workdir="/testbed",
+            env=variables,
+            source=source,
+            # The image may hold the project at another commit. What git ignores, such as packages, stays.
+            start_script=f"git clean -fdq\n{self.install or ''}",
         )
 
     def _source(self, place: str, folder: Path, base_commit: str | None) -> Source:

@@ -1,5 +1,6 @@
 """Environments built from a git mirror, an sdist or a folder."""
 
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import pytest
 
 from probe_resume.pipeline.core.cache import cached
 from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.environments.sources import source_layers
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource, GitSource, SdistSource
 from probe_resume.pipeline.sandbox.prepare import prepare
 from support.shop import BROKEN, MENDED, PYTEST, PYTHON, write_shop
@@ -126,3 +128,21 @@ def test_an_entry_is_built_once_and_never_seen_half_built(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda _: (cached(tmp_path / "entry", build) / "whole").exists(), range(8)))
     assert len(builds) == 2
+
+
+@pytest.mark.slow
+def test_tasks_of_one_repository_share_its_history_and_see_only_their_own(any_backend, history, cache):
+    repository, _ = history
+    script = "for n in $(seq 20); do echo note-$n >n; git add n; git commit -qm $n; git tag -am $n n$n; done"
+    identity = {f"GIT_{who}_{what}": "t" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+    subprocess.run(["sh", "-ec", script], cwd=repository, env=os.environ | identity, check=True)
+    sources = [GitSource(git=str(repository), commit=name) for name in ("n14", "n19")]
+    first, second = ([key for key, _ in source_layers(source, cache)] for source in sources)
+    assert len(first) == 2 and first[0] == second[0]
+    command = "git fsck --full; git status -s; git describe; git tag | wc -l; git log --oneline | wc -l; "
+    command += "git cat-file --batch-all-objects --batch | grep -a ^note- | sort -V | tail -1"
+    for source, number in zip(sources, (14, 19), strict=True):
+        environment = BuiltEnvironment(source=source, python=PYTHON, requirements=(PYTEST,))
+        with any_backend.base(environment) as state, state.fork() as sandbox:
+            seen = sandbox.shell.run(command, 60).output
+        assert seen == f"n{number}\n{number + 2}\n{number + 2}\nnote-{number}\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 from probe_resume.pipeline.core.cache import cached
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.plain import digest
-from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, Environment, ImageEnvironment
+from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, Environment, ImageEnvironment, Source
 from probe_resume.pipeline.sandbox.docker.container import Host
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
 from probe_resume.pipeline.sandbox.docker.engine import Engine
@@ -61,6 +61,10 @@ class DockerBackend(Backend):
             parent.image, launch, script, lambda sandbox: run_setup_script(sandbox.shell, script, timeout)
         ) as image:
             return self._recipes.prepared(image, launch)
+
+    def add_source(self, parent: Snapshot, source: Source) -> Snapshot:
+        assert isinstance(parent, DockerSnapshot)
+        return self._recipes.with_source(parent.image, parent.root.launch, source)
 
     def sweep(self) -> None:
         self._lease.sweep()

@@ -6,6 +6,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +16,8 @@ from probe_resume.pipeline.core.cache import cached
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.environments.requirements import requirements_of, variables_of
-from probe_resume.pipeline.environments.sources import folder_contents, source_key, write_source
-from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment, ImageEnvironment
+from probe_resume.pipeline.environments.sources import folder_contents, source_layers
+from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment, ImageEnvironment, Source
 from probe_resume.pipeline.sandbox.docker import python_environment
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
@@ -65,6 +66,17 @@ class Recipes:
     def prepared(self, image: Image, launch: Launch) -> DockerSnapshot:
         return DockerSnapshot(Root(self._host, self._watch, image, launch), image)
 
+    def with_source(self, image: Image, launch: Launch, source: Source) -> DockerSnapshot:
+        def add(write: Callable[[Path], object], container: Container) -> None:
+            with self._scratch() as scratch:
+                write(scratch / "source")
+                python_environment.upload_folder(scratch / "source", launch.workdir, container)
+
+        with ExitStack() as held:
+            for key, write in source_layers(source, self._host.limits.cache):
+                image = held.enter_context(self._after_writing(image, key, partial(add, write)))
+            return self.prepared(image, launch)
+
     def after_running(
         self, parent: Image, launch: Launch, recipe: object, work: Callable[[DockerSandbox], object]
     ) -> Image:
@@ -102,17 +114,11 @@ class Recipes:
                     requirements, sandbox.shell, sandbox.container, scratch, cache
                 )
 
-        def add_source(container: Container) -> None:
-            with self._scratch() as scratch:
-                write_source(source, cache, scratch / "source")
-                python_environment.upload_folder(scratch / "source", environment.workdir, container)
-
         image = held.enter_context(self.after_running(image, setting_up, environment.python, add_python))
         requirements = requirements_of(environment)
         image = held.enter_context(self.after_running(image, setting_up, requirements, add_requirements))
-        image = held.enter_context(self._after_writing(image, source_key(source, cache), add_source))
         variables |= variables_of(environment, variables.get("PATH", SYSTEM_PATH))
-        return self.prepared(image, Launch(workdir=environment.workdir, env=variables))
+        return self.with_source(image, Launch(workdir=environment.workdir, env=variables), source)
 
     def _of_image(self, environment: ImageEnvironment, held: ExitStack) -> DockerSnapshot:
         image, config = self._without_volumes(held.enter_context(self._pulled_or_built(environment)), held)

@@ -2,7 +2,9 @@
 
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from probe_resume.pipeline.core.plain import digest
@@ -13,8 +15,8 @@ from probe_resume.pipeline.environments.requirements import (
     requirements_of,
     variables_of,
 )
-from probe_resume.pipeline.environments.sources import source_key, write_source
-from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment
+from probe_resume.pipeline.environments.sources import source_layers
+from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment, Source
 from probe_resume.pipeline.sandbox.images.root import unpack_image
 from probe_resume.pipeline.sandbox.layers.host_tools import COMPILERS, SHELL_TOOLS, file_hash
 from probe_resume.pipeline.sandbox.layers.python_copy import copy_python
@@ -45,6 +47,16 @@ def bare_root(store: LayerStore) -> Root:
     return Root((store.layer(SHELL_TOOLS.key, SHELL_TOOLS.copy_to),), Launch(workdir="/"))
 
 
+def stored_source(source: Source, workdir: str, store: LayerStore, cache: Path) -> list[Path]:
+    def fill(write: Callable[[Path], object], layer: Path) -> None:
+        (layer / workdir[1:]).parent.mkdir(parents=True, exist_ok=True)
+        write(layer / workdir[1:])
+
+    return [
+        store.layer(digest(key, workdir), partial(fill, write)) for key, write in source_layers(source, cache)
+    ]
+
+
 def borrowed_programs(environment: BuiltEnvironment) -> dict[str, str]:
     python = find_interpreter(environment.python)
     programs = SHELL_TOOLS.hashes | (COMPILERS.hashes if environment.install else {})
@@ -58,7 +70,6 @@ def borrowed_programs(environment: BuiltEnvironment) -> dict[str, str]:
 def _built_root(environment: BuiltEnvironment, store: LayerStore, cache: Path) -> Root:
     python = find_interpreter(environment.python)
     requirements = requirements_of(environment)
-    source = environment.source
     layers = [*bare_root(store).layers]
     if environment.install:
         layers.append(store.layer(COMPILERS.key, COMPILERS.copy_to))
@@ -70,10 +81,7 @@ def _built_root(environment: BuiltEnvironment, store: LayerStore, cache: Path) -
             digest(python.minor_version, requirements),
             lambda layer: install_requirements(requirements, python, layer / VENV[1:], cache),
         ),
-        store.layer(
-            source_key(source, cache),
-            lambda layer: write_source(source, cache, layer / environment.workdir[1:]),
-        ),
+        *stored_source(environment.source, environment.workdir, store, cache),
     ]
     launch = Launch(workdir=environment.workdir, env=variables_of(environment, SYSTEM_PATH))
     return Root(tuple(layers), launch)

@@ -9,10 +9,16 @@ from pathlib import Path
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.interpreters import find_interpreter
-from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment
+from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment, Source
 from probe_resume.pipeline.sandbox.images.root import image_obstacle
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot
-from probe_resume.pipeline.sandbox.layers.recipes import Root, bare_root, borrowed_programs, root_of
+from probe_resume.pipeline.sandbox.layers.recipes import (
+    Root,
+    bare_root,
+    borrowed_programs,
+    root_of,
+    stored_source,
+)
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.local.bubblewrap import UNPRIVILEGED_USER
 from probe_resume.pipeline.sandbox.local.sandbox import Host, LocalSnapshot
@@ -79,6 +85,11 @@ class LocalBackend(Backend):
 
         layer = self._host.store.layer(digest(parent.identity, script), fill)
         return self._snapshot_type(self._host, Root((*parent.root.layers, layer), parent.root.launch))
+
+    def add_source(self, parent: Snapshot, source: Source) -> Snapshot:
+        assert isinstance(parent, LocalSnapshot)
+        added = stored_source(source, parent.workdir, self._host.store, self._host.limits.cache)
+        return self._snapshot_type(self._host, Root((*parent.root.layers, *added), parent.root.launch))
 
     def sweep(self) -> None:
         self._host.store.sweep()
