@@ -18,7 +18,7 @@ from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.evidence import may_be_disturbed, quoting, was_stopped
 from probe_resume.graders.patches.apply import apply_patch, key_files
 from probe_resume.graders.patches.diff import diff_states
-from probe_resume.graders.patches.parse import BadPatch
+from probe_resume.graders.patches.repair import BadPatch
 from probe_resume.graders.validation import validated_reference
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.plain import digest

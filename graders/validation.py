@@ -37,11 +37,8 @@ def _validate(grader: "Grader", repeats: int) -> _Validation:
     """Raises, and so caches nothing, unless the tests ran undisturbed to their end."""
     runs: list[Graded] = []
     for _ in range(repeats):
-        run = grader.guarded(grader.run_reference)
-        if may_be_disturbed(run.grade, run.log):
-            run = grader.guarded(grader.run_reference)
-        runs.append(run)
-        if may_be_disturbed(run.grade, run.log):
+        runs.append(grader.patiently(grader.run_reference))
+        if may_be_disturbed(runs[-1].grade, runs[-1].log):
             raise _failing(runs)
     reference = _common([run.grade for run in runs])
     if not all(run.grade.resolved for run in runs):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from probe_resume.graders.candidate import parents
 from probe_resume.graders.patches.diff import MAX_TOTAL_BYTES, run_git, scratch_repository
-from probe_resume.graders.patches.parse import BadPatch, FileDiff, Patch
+from probe_resume.graders.patches.repair import BadPatch, FileDiff, Patch
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Snapshot, TooLarge
 

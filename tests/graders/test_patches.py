@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from probe_resume.graders.patches.apply import apply_patch
-from probe_resume.graders.patches.parse import BadPatch
+from probe_resume.graders.patches.repair import BadPatch
 from probe_resume.pipeline.sandbox.interface import Entry
 from support.stored import Stored
 

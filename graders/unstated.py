@@ -1,0 +1,247 @@
+"""Names and strings that the hidden tests need, that only the reference brings, and that nobody was told.
+
+An agent can only guess them. They are found by reading the two patches: no test runs, and no model.
+"""
+
+import ast
+import re
+import shlex
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from pathlib import PurePosixPath
+
+from probe_resume.graders.reset.layout import CODE
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.sandbox.interface import Files, Snapshot
+
+_MAX_FILE_BYTES = 2**20
+_MAX_STRINGS = 1000  # of each side, since each is compared with each
+_MAX_FOUND = 100
+_SECONDS_TO_SEARCH = 600
+_TOKEN = re.compile(
+    r"""//.*|/\*[\s\S]*?\*/|(?m:^\s*#.*)|"((?:[^"\\\n]|\\.)*)"|'((?:[^'\\\n]|\\.)*)'|`([^`]*)`"""
+)
+_DECLARATION = re.compile(
+    r"\b(?:func(?: \([^)]*\))?|fn|def|function|class|struct|type|interface|enum|trait|const|let|var) +(\w+)"
+    r"|\b(\w+) ?\([^()\n]*\)(?: throws [\w, ]+|: [\w<>\[\]]+)? ?\{"
+)
+# What varies in a message, and what stands for it in a test's pattern.
+_HOLE = re.compile(
+    r"%(?:\(\w+\))?[-#\d.]*[a-z]|\$?\{[^{}]*\}|\.[*+]\??|\\[dswDSW](?:[*+]|\b)|\\n\b|\n|^\^|\$$"
+)
+_WORDS_IN_COMMON = 3
+_SHORTEST = 3  # letters and digits in a string
+_PLAIN_WORD = re.compile("[A-Za-z]?[a-z]+")
+
+
+@dataclass
+class _Code:
+    """What some files hold."""
+
+    defined: set[str] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)
+    parameters: set[tuple[str, str]] = field(default_factory=set)  # each with its function or class
+    keywords: set[tuple[str, str]] = field(default_factory=set)  # each with what is called
+    strings: set[str] = field(default_factory=set)
+
+    def add(self, new: "_Code", old: "_Code") -> None:
+        for name, found in vars(self).items():
+            found |= vars(new)[name] - vars(old)[name]
+
+
+def find_unstated(
+    statement: str, initial: Snapshot, fix: Files, hidden: Files, listed: Collection[str] = ()
+) -> tuple[str, ...]:
+    """`fix` and `hidden` are what the two patches write. Tests that are not `listed` need nothing."""
+    source = _added({path: entry for path, entry in fix.items() if path not in hidden}, initial, ())
+    tests = _added(hidden, initial, listed)
+    statement = " ".join(statement.split())
+    names = (source.defined & tests.used) - tests.defined
+    keywords = {name for _, name in source.parameters & tests.keywords}
+    # An everyday word is all over any statement and repository, which does not make it a parameter's name.
+    everyday = {name for name in keywords if _PLAIN_WORD.fullmatch(name)}
+    names = {x for x in names | (keywords - everyday) if not (x.endswith("__") or _has(statement, x))}
+    strings = _shared(source.strings, tests.strings, _expected_output(hidden, initial))
+    searches = {name: ["-w", "-e", name] for name in names}
+    searches |= {x: _search_for(x) for x in strings if x not in searches and not _has(statement, x)}
+    found = {x for x in everyday if not _names_parameter(statement, x)} | _absent(searches, initial)
+    return tuple(sorted(found))
+
+
+def _added(files: Files, initial: Snapshot, listed: Collection[str]) -> _Code:
+    texts = {x: y.data for x, y in files.items() if y and y.kind == "file" and _is_code(x, y.data)}
+    before, added = dict(initial.read(texts)), _Code()
+    for path, data in texts.items():
+        old = _read(path, before[path].data, ()) if path in before else _Code()
+        added.add(_read(path, data, listed), old)
+        if path not in before:
+            module = PurePosixPath(path)
+            added.defined.add(module.parent.name if module.stem == "__init__" else module.stem)
+    return added
+
+
+def _is_code(path: str, data: bytes) -> bool:
+    return len(data) <= _MAX_FILE_BYTES and bool(CODE.search(path))
+
+
+def _read(path: str, data: bytes, listed: Collection[str]) -> _Code:
+    if not path.endswith(".py"):
+        text = data.decode(errors="replace")
+        code = _TOKEN.sub(" ", text)
+        return _Code(
+            defined={"".join(groups) for groups in _DECLARATION.findall(code)},
+            used=set(re.findall(r"\b[A-Za-z_]\w*", code)),
+            strings={"".join(groups) for groups in _TOKEN.findall(text)},
+        )
+    reader = _PythonReader(listed)
+    warnings.filterwarnings("ignore", module="<task>")  # its invalid escapes are not our business
+    try:
+        reader.visit(ast.parse(data, "<task>"))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # a fixture that is meant to be broken
+        return _Code()
+    return reader.code
+
+
+class _PythonReader(ast.NodeVisitor):
+    def __init__(self, listed: Collection[str]) -> None:
+        self.code = _Code()
+        self._listed = "\n".join(listed)
+        self._listed_words = set(re.findall(r"\w+", self._listed))
+        self._class = ""
+        self._in_function = False
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+        if self._is_unlisted_test(node):
+            return
+        owner = self._class if node.name in ("__init__", "__new__") else node.name
+        self.code.defined.add(node.name)
+        self.code.parameters |= {(owner, each.arg) for each in (*node.args.args, *node.args.kwonlyargs)}
+        outer, self._in_function = self._in_function, True
+        self.generic_visit(node)
+        self._in_function = outer
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        self.code.defined.add(node.name)
+        fields = [each.target for each in node.body if isinstance(each, ast.AnnAssign)]
+        self.code.parameters |= {(node.name, each.id) for each in fields if isinstance(each, ast.Name)}
+        outer, self._class = self._class, node.name
+        self.generic_visit(node)
+        self._class = outer
+
+    def visit_Name(self, node: ast.Name) -> None:
+        if isinstance(node.ctx, ast.Load):
+            self.code.used.add(node.id)
+        elif not self._in_function:
+            self.code.defined.add(node.id)
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+        (self.code.defined if is_own and isinstance(node.ctx, ast.Store) else self.code.used).add(node.attr)
+        self.generic_visit(node)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+        self.code.used.update((node.module or "").split("."))
+        self.generic_visit(node)
+
+    def visit_alias(self, node: ast.alias) -> None:
+        self.code.used.update(node.name.split("."))
+
+    def visit_Call(self, node: ast.Call) -> None:
+        called = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        self.code.keywords |= {(called, each.arg) for each in node.keywords if each.arg}
+        self.code.used |= {each.arg for each in node.keywords if each.arg}  # a setting, through **options
+        self.generic_visit(node)
+
+    def visit_Assert(self, node: ast.Assert) -> None:
+        self.visit(node.test)  # its message is for people
+
+    def visit_Expr(self, node: ast.Expr) -> None:
+        if not isinstance(node.value, ast.Constant):  # a docstring
+            self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        if isinstance(node.value, str):
+            self.code.strings.add(node.value)
+            if re.fullmatch(r"[\w.]+", node.value):  # as in mock.patch and getattr
+                self.code.used.update(node.value.split("."))
+
+    def _is_unlisted_test(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+        if self._in_function or not (self._listed and node.name.startswith("test")):
+            return False
+        summary = (ast.get_docstring(node) or "").partition("\n")[0]  # Django's id for it
+        return node.name not in self._listed_words and not (summary and summary in self._listed)
+
+
+def _expected_output(hidden: Files, initial: Snapshot) -> str:
+    """The hidden files of the repository that are no code."""
+    inside = re.compile(rf"{re.escape(initial.workdir.rstrip('/'))}/(?!\.git/)")
+    files = (y.data for x, y in hidden.items() if y and inside.match(x) and not _is_code(x, y.data))
+    return b"\n".join(data[:_MAX_FILE_BYTES] for data in files).decode(errors="replace")
+
+
+def _shared(written: set[str], expected: set[str], output: str) -> set[str]:
+    """The text that the reference writes and the tests spell out."""
+    pieces = _pieces(written)
+    wanted = _pieces(re.sub(r"\\(?=[^\w\s])", "", text) for text in expected)
+    found = {piece for piece in pieces if " " in piece and _has(output, piece)}
+    found |= {shared for text in wanted for piece in pieces for shared in _overlap(piece, text)}
+    # Joined from the reference's strings at run time, so its spaces are the reference's choice too.
+    found |= {text for text in expected if len(words := text.split()) > 1 and written.issuperset(words)}
+    found = set(sorted(x for x in found if len(re.findall(r"[^\W_]", x)) >= _SHORTEST)[:_MAX_STRINGS])
+    return {x for x in found if not any(x != y and _has(y, x) and " " in x for y in found)}
+
+
+def _pieces(strings: Iterable[str]) -> list[str]:
+    pieces = {piece.strip(" \t\r'\"`") for text in strings for piece in _HOLE.split(text)}
+    return sorted(piece for piece in pieces if 2 < len(piece) < 1000)[:_MAX_STRINGS]
+
+
+def _overlap(piece: str, text: str) -> Iterator[str]:
+    if piece == text or (not _PLAIN_WORD.fullmatch(piece) and _has(text, piece)):
+        yield piece
+    elif " " in text and _has(piece, text):
+        yield text
+    elif len(set(ours := piece.split(" ")).intersection(theirs := text.split(" "))) >= _WORDS_IN_COMMON:
+        start, _, size = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match()
+        if size >= _WORDS_IN_COMMON:
+            yield " ".join(ours[start : start + size])
+
+
+def _has(text: str, part: str) -> bool:
+    """As whole words. The full stop that ends a sentence need not be given."""
+    part = re.sub(r"\s+", " ", part).rstrip(".:,")
+    start, end = (r"\b" if re.match(r"\w", edge) else "" for edge in (part[:1], part[-1:]))
+    return part in text and bool(re.search(start + re.escape(part) + end, text))
+
+
+def _names_parameter(statement: str, name: str) -> bool:
+    kind = r"(?:param(?:eter)?|arg(?:ument)?|kwarg|keyword|option|flag|field|attribute|property|setting)s?"
+    as_code = rf"""\b{name}\s*(?:=|:\s*\w)|[`'"*(-]{name}[`'"*,)]|--{name}\b|, {name}[,)]"""
+    in_words = rf"\b{name} (?:\w+ )?{kind}\b|\b{kind},? (?:called |named )?{name}\b"
+    return bool(re.search(f"{as_code}|{in_words}", statement, re.IGNORECASE))
+
+
+def _search_for(text: str) -> list[str]:
+    """A repository gives an everyday word only by having it as a string of its own."""
+    forms = [f'"{text}"', f"'{text}'"] if _PLAIN_WORD.fullmatch(text) else [text.replace("\n", " ")]
+    return [word for form in forms for word in ("-e", form)]
+
+
+def _absent(searches: dict[str, list[str]], initial: Snapshot) -> set[str]:
+    """Those for which grep's arguments find nothing at the start."""
+    texts = sorted(text for text in searches if "\0" not in text)[:_MAX_FOUND]
+    if not texts:
+        return set()
+    script = """if git ls-files &>/dev/null; then has() { git grep --recurse-submodules -qIF "$@"; }
+    else has() { [ "$PWD" != / ] && grep -rqIF -D skip "$@" .; }; fi\n"""
+    script += "".join(f"has {shlex.join(searches[x])} &>/dev/null; echo $?\n" for x in texts)
+    with initial.fork() as sandbox:
+        done = sandbox.shell.run(script, _SECONDS_TO_SEARCH)
+    statuses = done.output.split()
+    if len(statuses) != len(texts):
+        raise HarnessFault("The repository could not be searched for what the hidden tests need.")
+    return {text for text, status in zip(texts, statuses, strict=True) if status == "1"}
