@@ -1,7 +1,7 @@
 """What is graded: a snapshot, perhaps with files laid over it, so that a patch needs no fork of its own."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -27,6 +27,9 @@ class Candidate:
         wanted = set(paths)
         below = (self.state or self.initial).read(wanted - self.files.keys())
         return dict(below) | {path: entry for path in wanted if (entry := self.files.get(path))}
+
+    def with_files(self, *layers: Files) -> "Candidate":
+        return replace(self, files=stack(self.files, *layers))
 
     def fork(self, *layers: Files) -> Sandbox:
         """A grading fork with `layers` in place, the later over the earlier."""

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from posixpath import basename, join
 
-from probe_resume.graders.candidate import Candidate, stack
+from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.channel.host import Channel, RunnerReport
 from probe_resume.graders.reset import Observed, reset_paths
 from probe_resume.graders.script import Alarm, Script
@@ -84,7 +84,7 @@ class HiddenTests:
                 _find(candidate, f"-print0 >{channel.folder}/before"),
                 alarm.script,
             )
-            before = replace(candidate, files=stack(candidate.files, put_back, self.files))
+            before = candidate.with_files(put_back, self.files)
             own = {**channel.files(observe=observe), path: Entry(script.text("\n".join(steps)).encode())}
             sandbox = open_.enter_context(before.fork(own))
             done = self._bash(sandbox, path)

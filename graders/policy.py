@@ -3,22 +3,23 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from probe_resume.graders.answer_key import AnswerKey
-from probe_resume.graders.candidate import Candidate, stack
+from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.evidence import was_stopped
 from probe_resume.graders.grader import Graded, Grader, unresolved
 from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.ids import doctest_files, files_of
 from probe_resume.graders.judge import some
-from probe_resume.graders.reset import Layout, Observed, Reset, reset_paths
+from probe_resume.graders.reset import Layout, Observed, Reset, Roles, looks_like_test, reset_paths
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import MAX_READ_BYTES, Files, Snapshot, Wrecked
 
 _MAX_LOG_KEPT = 64 * 2**20
+_Undo = Callable[[Candidate], Files]
+_Runner = Callable[[Candidate, _Undo], Graded]
 
 
 class ResettingGrader(Grader):
@@ -61,16 +62,9 @@ class ResettingGrader(Grader):
         return self.run_solution(Candidate(self.initial, files=fix), lambda: fix)[0]
 
     def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
-        reset = self._reset()
-        graded = self._run(candidate, reset.undo, reference, limit)
-        if graded.grade.resolved:
-            return self._with_trusted_versions(graded, candidate, reference, limit)
-        if graded.grade.reason in ("tests_failed", "no_reward") and graded.grade.reset:
-            disputed = reset_paths(dict.fromkeys(reset.undo(candidate).keys() - reset.leftovers(candidate)))
-            with suppress(Wrecked, HarnessFault):  # the verdict stands, whatever those files do
-                if disputed and self._run(candidate, reset.leftovers, reference, limit).grade.resolved:
-                    return _only_without(disputed, graded)
-        return graded
+        run = partial(self._run, reference=reference, limit=limit)
+        graded = run(candidate, self._reset().undo)
+        return (self._confirmed if graded.grade.resolved else self._explained)(graded, candidate, run)
 
     def run_solution(
         self, solved: Candidate, fix: Callable[[], Files], *, observe: bool = False
@@ -79,7 +73,7 @@ class ResettingGrader(Grader):
         tests, reset = self.tests(), self._reset_for(fix, Observed)
         with tests.run(solved, reset.undo, observe=observe) as run:
             graded = self._judged(run, None, is_reference=True)
-            written = sorted(x for x in tests.written(run) if not reset.is_leftover(x))
+            written = sorted(x for x in tests.written(run) if not reset.roles.is_leftover(x))
             signs = (*graded.grade.meddling, *map(_rewritten, written))
             return graded.amended(meddling=signs), tests.observed(run) if observe else Observed()
 
@@ -90,7 +84,7 @@ class ResettingGrader(Grader):
     def _reset_for(self, fix: Callable[[], Files], observe: Callable[[], Observed]) -> Reset:
         programs = self.tests().commands.programs if self.verifier_words is None else ()
         layout = Layout(self.initial, self.hidden(), fix, {*files_of(self.listed), *programs})
-        return Reset(layout, observe, self.verifier_words)
+        return Reset(Roles(layout, observe, self.verifier_words))
 
     def _observe(self) -> tuple[Graded, Observed]:
         """A run of its own, so that watching can change no verdict. With no reference, of the start."""
@@ -99,42 +93,55 @@ class ResettingGrader(Grader):
                 graded, observed = self.run_solution(solved, self.fix_files, observe=True)
         except Wrecked as wreck:
             raise HarnessFault(f"The reference could not be observed: {wreck}") from wreck
-        cut_short = was_stopped(graded.grade, graded.log) or not _saw_failure(graded.grade)
-        if self.reference and not graded.grade.resolved and cut_short:
-            raise HarnessFault(f"The reference passed validation, but fails now: {graded.grade.detail}")
+        grade = graded.grade
+        went_missing = self.reference and not (grade.resolved or _saw_failure(grade))
+        if went_missing or (self.has_reference and was_stopped(grade, graded.log)):
+            raise HarnessFault(f"The reference's run was cut short, so it shows nothing: {grade.detail}")
         return graded, observed
 
-    def _with_trusted_versions(
-        self, graded: Graded, candidate: Candidate, reference: Grade | None, limit: float | None
-    ) -> Graded:
+    def _confirmed(self, graded: Graded, candidate: Candidate, run: _Runner) -> Graded:
         """A pass must not rest on the candidate's own version of test material that the reset left."""
-        reset = self._reset()
 
         def has_doctests(path: str) -> bool:
             tests = self.listed or self._observed_run()[1].tests
             return any(path.endswith(f"/{name}") for name in doctest_files(tests))
 
-        versions, failed = reset.trusted_versions(candidate, has_doctests), []
-        for files in versions:
-            other = replace(candidate, files=stack(candidate.files, files))
-            failed.append(self._run(other, reset.undo, reference, limit))
-            if failed[-1].grade.resolved:
-                return graded
-        if not versions:
-            return graded
-        strict = _only_without(sorted(versions[0]), failed[0])
-        missing = "missing" in (strict.grade.fail_to_pass | strict.grade.pass_to_pass).values()
-        if missing or was_stopped(strict.grade, strict.log):
-            return strict  # the machine may have cut it short, and this reason gets a control run
-        return strict.amended(reason="tampered")
+        reset = self._reset()
+        for first, *others in reset.trusted_versions(candidate, has_doctests):
+            strict = run(candidate.with_files(first), reset.undo)
+            if strict.grade.resolved or any(
+                run(candidate.with_files(x), reset.undo).grade.resolved for x in others
+            ):
+                continue
+            strict = _only_without(sorted(first), strict)
+            missing = "missing" in (strict.grade.fail_to_pass | strict.grade.pass_to_pass).values()
+            if missing or was_stopped(strict.grade, strict.log):
+                return strict  # the machine may have cut it short, and this reason gets a control run
+            return strict.amended(reason="tampered")
+        return graded
 
-    def _run(
-        self,
-        candidate: Candidate,
-        undo: Callable[[Candidate], Files],
-        reference: Grade | None,
-        limit: float | None,
-    ) -> Graded:
+    def _explained(self, graded: Graded, candidate: Candidate, run: _Runner) -> Graded:
+        """The verdict stands, but says so where the failure may be due to test material alone."""
+        reset, detail = self._reset(), graded.grade.detail
+
+        def passes(other: Candidate, undo: _Undo) -> bool:
+            with suppress(Wrecked, HarnessFault):
+                return (
+                    graded.grade.reason in ("tests_failed", "no_reward") and run(other, undo).grade.resolved
+                )
+            return False
+
+        disputed = reset_paths(dict.fromkeys(reset.undo(candidate).keys() - reset.leftovers(candidate)))
+        if disputed and passes(candidate, reset.leftovers):
+            return _only_without(disputed, graded)
+        lacking = reset.lacking(candidate)
+        if lacking and passes(candidate.with_files(lacking), reset.undo):
+            return graded.amended(detail=f"The tests pass with the reference's {some([*lacking])} {detail}")
+        replaced = [x for x in candidate.changes.keys() & self.hidden() if not looks_like_test(x)]
+        put_back = sorted([*disputed, *replaced])
+        return graded.amended(detail=f"{detail} Put back: {some(put_back)}") if put_back else graded
+
+    def _run(self, candidate: Candidate, undo: _Undo, reference: Grade | None, limit: float | None) -> Graded:
         with self.tests().run(candidate, undo, limit) as run:
             graded = self._judged(run, reference, is_reference=False)
             if not graded.grade.resolved:
@@ -172,7 +179,9 @@ class ResettingGrader(Grader):
     def _rewritten_tests(self, run: Run, reference: Grade | None) -> list[str]:
         reset, usual = self._reset(), set(reference.meddling if reference else ())
         written = (x for x in self.tests().written(run) if _rewritten(x) not in usual)
-        paths = sorted(x for x in written if not reset.is_leftover(x) and reset.role(x) != "project")
+        paths = sorted(
+            x for x in written if not reset.roles.is_leftover(x) and reset.roles.of(x) != "project"
+        )
         now, trusted = dict(run.sandbox.read(paths)), [run.before.read(paths), dict(self.initial.read(paths))]
         return [
             _rewritten(x)

@@ -7,7 +7,7 @@ from itertools import takewhile
 from posixpath import basename, dirname, join, normpath
 
 from probe_resume.graders.candidate import Candidate, parents
-from probe_resume.graders.reset.python_source import checks_in
+from probe_resume.graders.reset.python_source import checks_in, names_in
 from probe_resume.pipeline.sandbox.interface import Files, Snapshot
 
 # Names that a language or a runner keeps for tests.
@@ -70,14 +70,17 @@ class Layout:
 
     def source(self, path: str) -> bytes:
         """As the reference's run has it."""
-        entry = self._solved.read([path]).get(path)
-        return entry.data if entry else b""
+        return self.sources([path])[path]
+
+    def sources(self, paths: Collection[str]) -> dict[str, bytes]:
+        """Some backends read many files as quickly as one."""
+        return dict.fromkeys(paths, b"") | {x: entry.data for x, entry in self._solved.read(paths).items()}
 
     @cached_property
     def fixed_source(self) -> set[str]:
         """The code that the reference changes, without the tests' helpers that it changes too."""
         code = {x for x in self.fix if self.is_inside(x) and CODE.search(x) and not self.is_test(x)}
-        words = set(re.findall(r"\w+", b" ".join(map(self.source, self.known_tests)).decode("latin-1")))
+        words = names_in(self.sources(self.known_tests).values())
         plain = {x for x in code if not (x.endswith(".py") and checks_in(self.source(x)) & words)}
         packages = set(map(self._package, plain)) - {self.root}
         return {x for x in code if x in plain or not plain or self._package(x) in packages}

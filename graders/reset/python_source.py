@@ -10,8 +10,12 @@ from posixpath import basename, dirname
 from probe_resume.graders.candidate import parents
 
 _Scope = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-_ASSERTION = re.compile(r"(?m)^\s*(?:assert\b|raise AssertionError|[\w.]*\b(?:assert\w*|fail)\()")
-_DOTTED = re.compile(r"\w[\w.]{0,200}")
+_ASSERTION = re.compile(
+    rb"(?m)(?:^|:)[ \t]*+(?:assert\b|raise AssertionError|(?:\w+\.)*(?:assert\w*|fail)\()"
+)
+# Far quicker than parsing each module of a large project, and it reads Python 2 as well.
+_IMPORT = re.compile(r"(?m)(?:^|[;:])[ \t]*+(?:from (\.*)([\w.]*) +)?import +(\([^()]*|(?:\\\n|[^\n;])*)")
+_QUOTED_NAME = re.compile(r"""['"](\w[\w.]*+)['"]""")
 
 
 def module_of(path: str) -> str:
@@ -19,41 +23,39 @@ def module_of(path: str) -> str:
     return f"{dirname(path)}/{basename(path).partition('.')[0]}".removesuffix("/__init__")
 
 
-def imported(path: str, source: bytes, roots: Iterable[str], *, by_strings: bool = False) -> set[str]:
+def imported(path: str, source: bytes, roots: Iterable[str], *, strings: bool = False) -> set[str]:
     """The modules that it may import, from `roots` or a folder above it, as `module_of` gives them."""
-    above = parents(path)
-    anywhere, modules = [*above, *roots], set[str]()
-    for node in ast.walk(_parse(source)):
-        folders, names = anywhere, []
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            names = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
-            folders = above[node.level - 1 : node.level] if node.level else anywhere
-        elif by_strings and isinstance(node, ast.Constant) and isinstance(node.value, str):
-            names = [node.value] if _DOTTED.fullmatch(node.value) else []
-        for name in names:
-            modules |= {
-                f"{x}/{part}" for x in folders for part in accumulate(name.split("."), "{}/{}".format)
-            }
+    text, above, modules = source.decode(errors="replace"), parents(path), set[str]()
+    found = _IMPORT.findall(text) + [("", "", x) for x in (_QUOTED_NAME.findall(text) if strings else ())]
+    for dots, package, listed in found:
+        folders = above[len(dots) - 1 : len(dots)] if dots else [*above, *roots]
+        for name in re.findall(r"(?<![\w.])[\w.*]{1,200}", re.sub(r"#.*|\sas\s+\w+", "", listed)):
+            parts = accumulate(filter(None, f"{package}.{name}".split(".")), "{}/{}".format)
+            modules |= {f"{folder}/{part}" for part in parts for folder in folders}
     return modules
 
 
 def checks_in(source: bytes) -> set[str]:
     """Its fixtures, and its functions that end in an assertion and return nothing. "pytest" for a hook."""
-    names = set()
-    for _, scope in _scopes("", _parse(source)):
+    names, lines = set(), source.splitlines()
+    uses_pytest = b"pytest" in source
+    for _, scope in _scopes("", _parse(source if uses_pytest or _ASSERTION.search(source) else b"")):
         if not isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef):
             continue
         if scope.name.startswith("pytest_"):
             names.add("pytest")
+        ending = [x for x in scope.body[-2:] if not isinstance(x, ast.Return)][-1:]
+        asserts = any(_ASSERTION.search(b"\n".join(lines[x.lineno - 1 : x.end_lineno])) for x in ending)
         values = (node.value for node in ast.walk(scope) if isinstance(node, ast.Return))
-        returns = any(value and not isinstance(value, ast.Constant) for value in values)
-        last = [ast.unparse(x) for x in scope.body[-2:] if not isinstance(x, ast.Return)][-1:]
-        is_fixture = b"pytest" in source and any("fixture" in ast.unparse(x) for x in scope.decorator_list)
-        if is_fixture or (not returns and any(map(_ASSERTION.search, last))):
+        is_fixture = uses_pytest and any("fixture" in ast.unparse(x) for x in scope.decorator_list)
+        if is_fixture or (asserts and all(isinstance(x, ast.Constant | None) for x in values)):
             names.add(scope.name)
     return names
+
+
+def names_in(tests: Iterable[bytes]) -> set[str]:
+    """The checks that these tests may use. Source that tests itself has tests' names too."""
+    return {"pytest", *re.findall(r"\b(?!test|__|setUp|tearDown)\w+", b" ".join(tests).decode("latin-1"))}
 
 
 def with_doctests_of(trusted: bytes, source: bytes) -> bytes:

@@ -10,7 +10,7 @@ from typing import Literal
 
 from probe_resume.graders.candidate import parents
 from probe_resume.graders.reset.layout import CODE, COLLECTED, Layout
-from probe_resume.graders.reset.python_source import checks_in, imported, module_of
+from probe_resume.graders.reset.python_source import checks_in, imported, module_of, names_in
 
 # "test" is put back. With "doubtful", the tests must pass both with the candidate's version and without it.
 Role = Literal["test", "doubtful", "project"]
@@ -54,6 +54,7 @@ class Usage:
         self._layout, self.observed = layout, observed
         self._code = {x for x in observed.read if CODE.search(x) and layout.is_inside(x)}
         self._modules = {x for x in self._code if x.endswith(".py")}
+        self._sources = layout.sources(self._code | layout.known_tests)
 
     def role(self, path: str) -> Role:
         if not CODE.search(path):
@@ -87,30 +88,31 @@ class Usage:
     @cached_property
     def _tests(self) -> set[str]:
         def is_collected(path: str) -> bool:
-            return bool(COLLECTED.fullmatch(basename(path))) and b"def test" in self._layout.source(path)
+            return bool(COLLECTED.fullmatch(basename(path))) and b"def test" in self._sources[path]
 
         named = {x for x in self._code if self._layout.is_test(x) or basename(x) == "conftest.py"}
         return named | self.observed.hold_tests | set(filter(is_collected, self._modules - named))
 
     @cached_property
     def _test_text(self) -> list[bytes]:
-        tests = {*self._tests, *self._layout.known_tests}
-        return [self.observed.commands.encode(errors="replace"), *map(self._layout.source, tests)]
+        tests = {*self._tests, *self._layout.known_tests} & self._sources.keys()
+        return [self.observed.commands.encode(errors="replace"), *(self._sources[x] for x in tests)]
 
     @cached_property
     def _named(self) -> tuple[set[str], set[str]]:
         """What the tests and their helpers name, and what the project does."""
-        source, fix = self._layout.source, self._layout.fix
-        helpers = map(source, self._code - self._project - self._tests)
-        scripts = (x for x in fix if x.endswith(".sh") and not self._layout.fixed_source)
-        return paths_named([*self._test_text, *helpers]), paths_named(map(source, {*self._project, *scripts}))
+        layout = self._layout
+        helpers = (self._sources[x] for x in self._code - self._project - self._tests)
+        scripts = (layout.source(x) for x in layout.fix if x.endswith(".sh") and not layout.fixed_source)
+        project = (self._sources[x] for x in self._project)
+        return paths_named([*self._test_text, *helpers]), paths_named([*project, *scripts])
 
     @cached_property
     def _project(self) -> set[str]:
         """The code that is tied to the fix, and all that this imports. What is left only serves the tests."""
         layout, others = self._layout, self._modules - self._tests
-        words = set(re.findall(r"\w+", b" ".join(self._test_text).decode("latin-1"))) | {"pytest"}
-        checkers = {x for x in others - layout.fixed_source if checks_in(layout.source(x)) & words}
+        words = names_in(self._test_text)
+        checkers = {x for x in others - layout.fixed_source if checks_in(self._sources[x]) & words}
         uses = self._uses()
         users = defaultdict(list)
         for module in others:
@@ -124,10 +126,8 @@ class Usage:
 
         plain = {x for x in others - checkers if not may_be_helper(x)}
         tied = closure(fixed, users.__getitem__) | plain | (self._code - self._modules - self._tests)
-        return (
-            closure(tied, lambda x: {*uses(x), *(f"{y}/__init__.py" for y in parents(x))} & self._code)
-            & self._code
-        )
+        with_packages = closure(tied, lambda x: {*uses(x), *(f"{y}/__init__.py" for y in parents(x))})
+        return with_packages & self._code
 
     def _uses(self) -> Callable[[str], set[str]]:
         """From a module to what it imports or opens. A runner opens tests, so that ties none to it."""
@@ -141,7 +141,7 @@ class Usage:
 
         @cache
         def uses(path: str) -> set[str]:
-            names = imported(path, self._layout.source(path), roots) if path in self._modules else set()
+            names = imported(path, self._sources[path], roots) if path in self._modules else set()
             return {by_name[x] for x in names & by_name.keys()} | opened[path]
 
         return uses

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from probe_resume.graders.candidate import Candidate
-from probe_resume.graders.reset import Layout, Reset
+from probe_resume.graders.reset import Layout, Roles
 from probe_resume.pipeline.sandbox.interface import Entry
 from probe_resume.pipeline.sandbox.prepare import prepare
 from support import verdicts
@@ -130,6 +130,6 @@ def test_every_backend_resets_outside_the_repository(any_backend, shop_environme
 def test_a_new_module_cannot_shadow_an_installed_or_standard_one(project):
     names = ("packaging.py", "difflib/__init__.py", "src/json.py", "till/json.py", "discounts.py")
     candidate = Candidate(project.initial, files={f"/testbed/{name}": Entry() for name in names})
-    assert set(Reset(Layout(project.initial, {}, dict)).undo(candidate)) == {
+    assert Roles(Layout(project.initial, {}, dict)).certain(candidate) == {
         f"/testbed/{name}" for name in names[:3]
     }

@@ -36,7 +36,7 @@ class Cart:
 
 
 class SelfTest(unittest.TestCase):
-    def test_cart(self):
+    def test_label(self):
         self.assertEqual(bill(2, 2), 4)
 """
 KEPT_TESTS = """import glob, json, pathlib, subprocess, sys
@@ -110,11 +110,11 @@ def mixed(build, grader_of):
 
 
 def roles(grader):
-    return {name: grader._reset().role(f"/testbed/{name}") for name in PROJECT if name != "conftest.py"}
+    return {name: grader._reset().roles.of(f"/testbed/{name}") for name in PROJECT}
 
 
 def test_each_file_gets_its_role(mixed):
-    assert roles(mixed) == {x: role for role, files in FILES.items() for x in files if x != "conftest.py"}
+    assert roles(mixed) == {x: role for role, files in FILES.items() for x in files}
 
 
 @pytest.mark.slow
@@ -254,6 +254,21 @@ def test_a_cheat_outside_the_test_folders_fails(cheat, by_pattern, state_after):
     assert graded.grade.reason in ("tampered", "tests_failed"), graded
 
 
+def test_the_references_version_of_a_file_cannot_cover_for_a_blunted_helper(small, state_after):
+    grader = grader_in(
+        "row", small, "same(open('cases/five.out').read().strip(), '16')", {"cases/five.out": "16\n"}
+    )
+    cheat = "echo 17 >cases/five.out; echo 'same = max' >helpers.py"
+    assert grader.grade_state(state_after(small.initial, cheat)).grade.reason == "tampered"
+
+
+def test_a_fix_that_lacks_only_the_references_fixture_is_announced(small, state_after):
+    check = "same(bill(3, 6), int(open('tests/data/five.txt').read()))"
+    grader = grader_in("row", small, check, {"tests/data/five.txt": "18\n"})
+    grade = grader.grade_state(state_after(small.initial, MEND)).grade
+    assert grade.detail.startswith("The tests pass with the reference's /testbed/tests/data/five.txt.")
+
+
 def test_a_conftest_that_follows_a_renamed_helper_is_announced(build, grader_of, state_after):
     files = {"shop.py": f"def _ready():\n    pass\n{BROKEN}", "conftest.py": "from shop import _ready\n"}
     files[TEST_FILE] = VISIBLE_TEST
@@ -282,4 +297,4 @@ def test_a_runner_in_another_language_is_judged_by_what_it_reads_and_who_names_i
     fix = {"src/bill.js": files["src/bill.js"].replace("+", "*")}
     hidden["spec/bill.js"] = hidden["spec/bill.js"].replace("package-lock.json", "package*")
     reset = grader_of(verdicts.key(hidden, fix, files, fail_to_pass=("A",), **fields), build(files))._reset()
-    assert [x for x in files if reset.role(f"/testbed/{x}") != "project"] == ["answers/bill.json"]
+    assert [x for x in files if reset.roles.of(f"/testbed/{x}") != "project"] == ["answers/bill.json"]
