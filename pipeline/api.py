@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
@@ -22,6 +23,7 @@ from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.tasks import files
 from probe_resume.pipeline.tasks.load import list_tasks, load_tasks
+from probe_resume.pipeline.tasks.relabel import relabel
 from probe_resume.pipeline.tasks.selection import TaskOptions
 from probe_resume.pipeline.tasks.task import Task
 from probe_resume.pipeline.trial.options import GradingOptions
@@ -162,11 +164,13 @@ def open_task(tasks: Place, instance_id: str, **options: Any) -> Iterator[OpenTa
         yield OpenTask(loaded.task, task)
 
 
-def report(*runs: Place, tiers: Place | None = None) -> "Report":
+def report(*runs: Place, tiers: Place | None = None, by: Sequence[str] = ()) -> "Report":
     """The figures that `probe-resume report` shows."""
-    from probe_resume.pipeline.report.runs import report_on
+    from probe_resume.pipeline.report.summary import report_on
 
-    return report_on([user_path(each) for each in runs], user_path(tiers) if tiers else None)
+    return report_on(
+        [user_path(each) for each in runs], partial(relabel, user_path(tiers)) if tiers else None, by
+    )
 
 
 def demo(out: Place, **options: Any) -> Batch:

@@ -11,12 +11,11 @@ from typer import Exit, Option, Typer
 
 from probe_resume import __version__
 from probe_resume.pipeline.cli.batches import demo, grade, regrade, run, status, validate
-from probe_resume.pipeline.cli.compare import compare
 from probe_resume.pipeline.cli.export import export
 from probe_resume.pipeline.cli.machine import clean, doctor, prepare
 from probe_resume.pipeline.cli.make_task import make_task
 from probe_resume.pipeline.cli.options import add_parameters
-from probe_resume.pipeline.cli.report import report
+from probe_resume.pipeline.cli.report import compare, report
 from probe_resume.pipeline.cli.study import study
 from probe_resume.pipeline.cli.tasks import tasks
 from probe_resume.pipeline.cli.tiers import tiers

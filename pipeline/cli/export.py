@@ -4,13 +4,14 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from probe_resume.pipeline.cli import options
+from probe_resume.pipeline.core.text import count, visible
 
 
 def export(
-    run: Annotated[Path, Argument(parser=options.path, metavar="RUN", help="A run folder.")],
+    run: options.Run,
     out: Annotated[
         Path,
         Option(
@@ -18,14 +19,16 @@ def export(
         ),
     ],
 ) -> None:
-    """Write SWE-bench predictions and reports, and ATIF trajectories."""
+    """Write SWE-bench predictions and reports, ATIF trajectories, and checks that the hidden tests lack."""
     from probe_resume.pipeline.export.run import export_run
-    from probe_resume.pipeline.report.figures import visible
 
     exported = export_run(run, out)
     for group, summary in exported.summaries.items():
         label = " Scripted replies: this measures no model." if summary.scripted else ""
-        print(f"{group}: predictions for {len(summary.submitted)} of {len(summary.tasks)} tasks.{label}")
+        totals = f"{len(summary.submitted)} submitted, {len(summary.resolved)} resolved"
+        print(f"{group}: {count(len(summary.tasks), 'task')}, {totals}.{label}")
         for caution in summary.cautions():
             print(visible(f"Note: {group}: {caution}"), file=sys.stderr)
+    if exported.checks:
+        print(f"{count(len(exported.checks), 'check')} caught what the hidden tests missed; see checks/.")
     print(visible(f"Wrote predictions, reports and {exported.trajectories} trajectories to {out}"))

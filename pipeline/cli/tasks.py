@@ -5,13 +5,13 @@ import sys
 from typing import Any
 
 from probe_resume.pipeline.cli import options
+from probe_resume.pipeline.core.text import visible
 from probe_resume.pipeline.tasks.selection import TaskOptions
 
 
 @options.with_flags(TaskOptions)
 def tasks(source: options.Tasks, as_json: options.Json = False, **flags: Any) -> None:
     """List a task set, without its answers."""
-    from probe_resume.pipeline.report.figures import visible
     from probe_resume.pipeline.tasks.listing import listing, tally
     from probe_resume.pipeline.tasks.load import list_tasks, missing_scripts
 

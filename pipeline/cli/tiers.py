@@ -7,6 +7,7 @@ from typer import Option
 
 from probe_resume.pipeline.cli import options
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.text import visible
 from probe_resume.pipeline.tasks.selection import TaskOptions
 
 
@@ -47,7 +48,6 @@ def tiers(
     **flags: Any,
 ) -> None:
     """Give tasks tiers and labels, and write a manifest. Lists override results or a column."""
-    from probe_resume.pipeline.report.figures import visible
     from probe_resume.pipeline.tasks import tiering
     from probe_resume.pipeline.tasks.listing import tally
     from probe_resume.pipeline.tasks.load import chosen_tasks

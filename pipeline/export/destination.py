@@ -72,7 +72,11 @@ def _publish(stage: Path, out: Path) -> None:
 
 
 def _files(root: Path) -> set[str]:
-    paths = (path for part in ("predictions", "reports", "trajectories") for path in (root / part).rglob("*"))
+    paths = (
+        path
+        for part in ("predictions", "reports", "trajectories", "checks")
+        for path in (root / part).rglob("*")
+    )
     return {path.relative_to(root).as_posix() for path in paths if not path.is_dir()}
 
 

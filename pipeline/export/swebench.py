@@ -71,6 +71,7 @@ class Summary:
     excluded: dict[str, str | None] = field(default_factory=dict)
     no_repository: set[str] = field(default_factory=set)
     not_utf8: set[str] = field(default_factory=set)
+    unpredicted: set[str] = field(default_factory=set)
     differing: list[str] = field(default_factory=list)  # besides: the state and its patch were judged apart
 
     @property
@@ -79,6 +80,7 @@ class Summary:
 
     def cautions(self) -> Iterator[str]:
         cases: dict[str, Iterable[str]] = {
+            "no prediction was given": self.unpredicted,
             "left out as excluded": self.excluded,
             "left out as errors, which running again retries": self.errors,
             "left out because their solutions are no patches": self.no_repository,
@@ -110,6 +112,7 @@ class Summary:
             "probe_resume": {
                 "scripted": self.scripted,
                 "excluded": dict(sorted(self.excluded.items())),
+                "no_prediction_ids": sorted(self.unpredicted),
                 "no_repository_ids": sorted(self.no_repository),
                 "not_utf8_ids": sorted(self.not_utf8),
                 "state_differs_ids": sorted(self.differing),

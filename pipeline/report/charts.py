@@ -7,7 +7,6 @@ from math import floor, log10
 from probe_resume.pipeline.report.bootstrap import Estimate
 from probe_resume.pipeline.report.figures import dollars, rate_with_interval
 from probe_resume.pipeline.report.summary import Report, Summary
-from probe_resume.pipeline.report.tables import labelled
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def cost_plot(summary: Summary) -> Plot | None:
 def models_plot(report: Report) -> Plot | None:
     return _against_cost(
         [
-            (labelled(name, summary.scripted), summary.overall.cost_usd.per_trial, summary.overall.submitted)
+            (summary.label(name), summary.overall.cost_usd.per_trial, summary.overall.submitted)
             for name, summary in report.models.items()
         ]
     )

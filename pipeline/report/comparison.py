@@ -1,27 +1,38 @@
 """Paired differences between two runs, on the tasks that both scored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.text import count
+from probe_resume.pipeline.report.arms import ModelFacts, Relabel, StoredRun, model_facts, split_arms
 from probe_resume.pipeline.report.bootstrap import Estimate, estimate_change
-from probe_resume.pipeline.report.figures import SCRIPTED, count
-from probe_resume.pipeline.report.provenance import differences, manifest_of, unfinished
+from probe_resume.pipeline.report.figures import SCRIPTED, change_with_interval, dollars, percent
 from probe_resume.pipeline.report.rates import about_change, mean_if_known
-from probe_resume.pipeline.report.runs import read_trials
-from probe_resume.pipeline.report.summary import split_arms, tier_by_task
+from probe_resume.pipeline.report.summary import grouping_keys, tier_by_task
+from probe_resume.pipeline.report.tables import (
+    MAX_GROUPS,
+    MAX_LISTED,
+    Filter,
+    Linked,
+    Section,
+    Table,
+    label_title,
+    left_out,
+    link,
+    notes_by_tier,
+)
 from probe_resume.pipeline.report.trials import Trial, grouped, in_tier_order
 
 Pair = tuple[Sequence[Trial], Sequence[Trial]]  # one task's scored trials in A and in B
 
 
 @dataclass(frozen=True)
-class Side:
+class Side(ModelFacts):
     path: str
     model: str
-    scripted: bool
     unshared_tasks: int  # scored here but not in the other run
     errors: int
     excluded_tasks: int
@@ -37,6 +48,8 @@ class Paired:
 @dataclass(frozen=True)
 class Differences:
     tasks: int
+    up: int
+    down: int
     first_claim: Paired
     submitted: Paired
     cost_usd_a: float | None  # of a trial
@@ -57,63 +70,73 @@ class Comparison:
     b: Side
     overall: Differences
     tiers: dict[str, Differences]
+    groups: dict[str, dict[str, Differences]]  # by key, such as "repo", and then by value
     up: list[Moved]
     down: list[Moved]
     notes: list[str]
+    trials: Mapping[str, Sequence[Trial]]  # under "A" and "B"
 
 
 def compare_runs(
-    run_a: Path,
-    run_b: Path,
+    path_a: Path,
+    path_b: Path,
     model_a: str | None = None,
     model_b: str | None = None,
-    tiers: Path | None = None,
+    relabel: Relabel | None = None,
+    by: Sequence[str] = (),
 ) -> Comparison:
-    all_a, all_b = read_trials(run_a, tiers), read_trials(run_b, tiers)
-    name_a, a = _choose(run_a, all_a, model_a, "--model-a")
-    name_b, b = _choose(run_b, all_b, model_b, "--model-b")
+    run_a, run_b = StoredRun(path_a, relabel), StoredRun(path_b, relabel)
+    name_a, a = _choose(run_a, model_a, "--model-a")
+    name_b, b = _choose(run_b, model_b, "--model-b")
     tasks_a, tasks_b = (grouped((t for t in run if t.scored), lambda t: t.task) for run in (a, b))
     pairs = {task: (tasks_a[task], tasks_b[task]) for task in sorted(tasks_a.keys() & tasks_b.keys())}
     if not pairs:
-        raise InputError(f"No task was scored in both {run_a} and {run_b}, so nothing can be paired.")
+        raise InputError(f"No task was scored in both {path_a} and {path_b}, so nothing can be paired.")
+
+    def by_label(key: str) -> dict[str, Differences]:
+        groups: dict[str, list[Pair]] = {}
+        for pair in pairs.values():
+            groups.setdefault(pair[0][0].label(key), []).append(pair)
+        return {name: _differences(groups[name]) for name in in_tier_order(groups)}
 
     tier_a, tier_b = tier_by_task(a), tier_by_task(b)
-    by_tier: dict[str, list[Pair]] = {}
-    for task, pair in pairs.items():
-        by_tier.setdefault(tier_a[task], []).append(pair)
     moves = [Moved(task, *(float(_rate(side, _submitted)) for side in pair)) for task, pair in pairs.items()]
     notes = [SCRIPTED] * any(trial.scripted for trial in (*a, *b))
-    manifest_a, manifest_b = manifest_of(run_a), manifest_of(run_b)
-    notes += dict.fromkeys(unfinished(run_a, manifest_a, all_a) + unfinished(run_b, manifest_b, all_b))
-    if changes := differences(manifest_a, manifest_b):
+    notes += dict.fromkeys(run_a.notes() + run_b.notes())
+    if changes := run_a.differences(run_b):
         notes.append(f"From A to B: {'; '.join(changes)}.")
     if retiered := sum(tier_a[task] != tier_b[task] for task in pairs):
         notes.append(f"Tiers are those of A. In B they differ for {count(retiered, 'task')}.")
+    for side, trials in (("A", a), ("B", b)):
+        if unpredicted := sum("no_prediction" in t.tags for t in trials if t.task in pairs):
+            notes.append(f"{side} has no prediction for {count(unpredicted, 'task')}, counted as failing.")
     return Comparison(
-        a=_side(run_a, name_a, a, len(tasks_a) - len(pairs)),
-        b=_side(run_b, name_b, b, len(tasks_b) - len(pairs)),
+        a=_side(path_a, name_a, a, len(tasks_a) - len(pairs)),
+        b=_side(path_b, name_b, b, len(tasks_b) - len(pairs)),
         overall=_differences(list(pairs.values())),
-        tiers={tier: _differences(by_tier[tier]) for tier in in_tier_order(by_tier)},
+        tiers=by_label("tier"),
+        groups={key: by_label(key) for key in grouping_keys(a, by)},
         up=sorted((move for move in moves if move.b > move.a), key=lambda move: move.a - move.b),
         down=sorted((move for move in moves if move.b < move.a), key=lambda move: move.b - move.a),
         notes=notes,
+        trials={"A": a, "B": b},
     )
 
 
-def _choose(run: Path, trials: list[Trial], model: str | None, option: str) -> tuple[str, list[Trial]]:
-    arms = split_arms(trials)
+def _choose(run: StoredRun, model: str | None, option: str) -> tuple[str, list[Trial]]:
+    arms = split_arms(run.trials)
     if model is None and len(arms) == 1:
         return arms.popitem()
     if model is None or model not in arms:
-        raise InputError(f"{run} holds {', '.join(map(repr, sorted(arms)))}. Choose one with {option}.")
+        raise InputError(f"{run.path} holds {', '.join(map(repr, sorted(arms)))}. Choose one with {option}.")
     return model, arms[model]
 
 
 def _side(run: Path, model: str, trials: Sequence[Trial], unshared_tasks: int) -> Side:
     return Side(
+        **vars(model_facts(trials)),
         path=str(run),
         model=model,
-        scripted=any(trial.scripted for trial in trials),
         unshared_tasks=unshared_tasks,
         errors=sum(trial.outcome == "error" for trial in trials),
         excluded_tasks=len({trial.task for trial in trials if trial.outcome == "excluded"}),
@@ -137,10 +160,87 @@ def _paired(pairs: Sequence[Pair], passed: Callable[[Trial], bool]) -> Paired:
 
 def _differences(pairs: Sequence[Pair]) -> Differences:
     submitted = _paired(pairs, _submitted)
+    changes = [_rate(b, _submitted) - _rate(a, _submitted) for a, b in pairs]
     cost_a, cost_b = (
         mean_if_known([mean_if_known([trial.cost_usd for trial in pair[side]]) for pair in pairs])
         for side in (0, 1)
     )
-    notes = about_change("difference", submitted.difference)
-    first_claim = _paired(pairs, lambda trial: trial.first_resolved)
-    return Differences(len(pairs), first_claim, submitted, cost_a, cost_b, notes)
+    return Differences(
+        tasks=len(pairs),
+        up=sum(change > 0 for change in changes),
+        down=sum(change < 0 for change in changes),
+        first_claim=_paired(pairs, lambda trial: trial.first_resolved),
+        submitted=submitted,
+        cost_usd_a=cost_a,
+        cost_usd_b=cost_b,
+        notes=about_change("difference", submitted.difference),
+    )
+
+
+def comparison_section(comparison: Comparison) -> Section:
+    sides = [
+        [
+            name,
+            side.label(side.model),
+            side.path,
+            link(side.unshared_tasks, alone=name),
+            link(side.errors, "error", model=name),
+            link(side.excluded_tasks, "excluded", model=name),
+        ]
+        for name, side in (("A", comparison.a), ("B", comparison.b))
+    ]
+    header = ["Run", "Model", "Path", "Tasks not shared", "Errors", "Excluded tasks"]
+    tiers = [(name, row, {"tier": name}) for name, row in comparison.tiers.items()]
+    tiers = tiers * (len(tiers) > 1) + [("overall", comparison.overall, {})]
+    notes = notes_by_tier([(name, row.notes) for name, row, _ in tiers])
+    tables = [
+        Table("Runs", header, sides, words=(0, 1, 2)),
+        _submitted_table("Submitted, with 95% intervals", "Tier", tiers, notes),
+    ]
+    if any(row.first_claim != row.submitted for _, row, _ in tiers):
+        rows = [[name, *_cells(row.first_claim)] for name, row, _ in tiers]
+        tables.append(Table("First claim, with 95% intervals", ["Tier", *_PAIRED], rows))
+    for way, moves, only in (("up", comparison.up, _UP), ("down", comparison.down, _DOWN)):
+        if moves:
+            rows = [
+                [link(move.instance_id, task=move.instance_id), percent(move.a), percent(move.b)]
+                for move in moves[:MAX_LISTED]
+            ]
+            title = Linked(f"Tasks that went {way}: ", link(len(moves), **only))
+            tables.append(Table(title, ["Task", "A", "B"], rows, left_out(len(moves))))
+    for key, groups in comparison.groups.items():
+        by_size = sorted(groups.items(), key=lambda group: -group[1].tasks)
+        largest = [(name, row, {f"label.{key}": name}) for name, row in by_size[:MAX_GROUPS]]
+        noun = label_title(key)
+        tables.append(
+            _submitted_table(f"By {noun}", noun.capitalize(), largest, left_out(len(groups), MAX_GROUPS))
+        )
+    return Section("B against A, on the tasks that both scored", comparison.notes, tables)
+
+
+_PAIRED = ("A", "B", "B - A, points")
+_UP, _DOWN = {"better": "B", "worse": "A"}, {"better": "A", "worse": "B"}
+
+
+def _cells(paired: Paired) -> list[str]:
+    return [percent(paired.a), percent(paired.b), change_with_interval(paired.difference)]
+
+
+def _submitted_table(
+    title: str, key: str, groups: Sequence[tuple[str, Differences, Filter]], notes: Sequence[str]
+) -> Table:
+    rows = [
+        [
+            name,
+            *_cells(row.submitted),
+            link(row.tasks, shared="yes", **only),
+            link(row.up, **_UP, **only),
+            link(row.down, **_DOWN, **only),
+            dollars(row.cost_usd_a),
+            dollars(row.cost_usd_b),
+        ]
+        for name, row, only in groups
+    ]
+    return Table(
+        title, [key, *_PAIRED, "Tasks", "Up", "Down", "Cost a trial, A", "Cost a trial, B"], rows, notes
+    )

@@ -5,32 +5,51 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from probe_resume.pipeline.core.records import AuditedCheck
 from probe_resume.pipeline.report.bootstrap import Estimate, estimate
 from probe_resume.pipeline.report.rates import mean_if_known, share
-from probe_resume.pipeline.report.trials import Claim, TaskCounter, Trial
+from probe_resume.pipeline.report.trials import Claim, TaskCounter, Trial, count_tags
 
 MAX_CAPS = 20
+AUDITS = ("missed_by_hidden_tests", "fails_reference_too", "unaudited")  # of a false reject
 # Only these make claims one after another and submit the last, so that a lower cap is a prefix.
 _SEQUENTIAL = (None, "resume", "restart")
 
 
 @dataclass(frozen=True)
-class CriticFigures:
-    """Verdicts are those on first claims. Probes are those of every round."""
+class Verdicts:
+    """Claims, by verdict and by what the hidden tests found."""
 
     false_accept: float | None  # false_accepts / failing_judged
     false_reject: float | None  # false_rejects / passing_judged
-    rescued: int  # the first claim failed and the submitted state passed
-    lost: int  # the first claim passed and the submitted state failed
     false_accepts: int
     failing_judged: int
     false_rejects: int
     passing_judged: int
-    unjudged: int  # first claims with no verdict
+    false_rejects_by_audit: dict[str, int]
+    unjudged: int
+
+
+@dataclass(frozen=True)
+class CriticFigures(Verdicts):
+    """The verdicts are those on first claims. Probes are those of every round."""
+
+    all_rounds: Verdicts
+    rescued: int  # the first claim failed and the submitted state passed
+    lost: int  # the first claim passed and the submitted state failed
     probes: int
     median_probe_seconds: float | None
     median_probe_commands: float | None
     probe_cost_usd: float | None  # the mean
+
+
+@dataclass(frozen=True)
+class FalseReject:
+    instance_id: str
+    trial: int
+    claim: int  # from 1
+    audit: str
+    checks: tuple[AuditedCheck, ...]
 
 
 @dataclass(frozen=True)
@@ -42,21 +61,13 @@ class RoundCap:
 
 
 def critic_figures(scored: Sequence[Trial]) -> CriticFigures:
-    claimed = [trial for trial in scored if trial.claims]
-    first = Counter((trial.claims[0].verdict, trial.claims[0].resolved) for trial in claimed)
-    failing = first["accept", False] + first["reject", False]
-    passing = first["accept", True] + first["reject", True]
-    probes = [claim for trial in claimed for claim in trial.claims if _probed(claim)]
+    claims, tags = [claim for trial in scored for claim in trial.claims], count_tags(scored)
+    probes = [claim for claim in claims if _probed(claim)]
     return CriticFigures(
-        false_accept=share(first["accept", False], failing),
-        false_reject=share(first["reject", True], passing),
-        rescued=sum(trial.resolved and not trial.first_resolved for trial in claimed),
-        lost=sum(trial.first_resolved and not trial.resolved for trial in claimed),
-        false_accepts=first["accept", False],
-        failing_judged=failing,
-        false_rejects=first["reject", True],
-        passing_judged=passing,
-        unjudged=len(claimed) - failing - passing,
+        **vars(_verdicts([trial.claims[0] for trial in scored if trial.claims])),
+        all_rounds=_verdicts(claims),
+        rescued=tags["rescued"],
+        lost=tags["lost"],
         probes=len(probes),
         median_probe_seconds=_median([claim.probe_seconds for claim in probes]),
         median_probe_commands=_median([claim.probe_commands for claim in probes]),
@@ -64,10 +75,20 @@ def critic_figures(scored: Sequence[Trial]) -> CriticFigures:
     )
 
 
+def audited_false_rejects(scored: Sequence[Trial]) -> list[FalseReject]:
+    """Those that the hidden tests missed come first."""
+    found = [
+        FalseReject(trial.task, trial.number, number, claim.audit, claim.checks)
+        for trial in scored
+        for number, claim in enumerate(trial.claims, 1)
+        if claim.audit and claim.mistake == "false_reject"
+    ]
+    return sorted(found, key=lambda each: (each.audit != AUDITS[0], each.instance_id, each.trial))
+
+
 def round_caps(scored: Sequence[Trial]) -> list[RoundCap]:
     """Empty where stopping earlier cannot be read off the records."""
-    judged = any(claim.verdict != "none" for trial in scored for claim in trial.claims)
-    if not judged or not all(_sequential(trial) for trial in scored):
+    if not any(trial.judged for trial in scored) or not all(_sequential(trial) for trial in scored):
         return []
     tasks = TaskCounter(scored)
     rows = []
@@ -79,12 +100,28 @@ def round_caps(scored: Sequence[Trial]) -> list[RoundCap]:
     return rows
 
 
+def _verdicts(claims: Sequence[Claim]) -> Verdicts:
+    found = Counter((claim.verdict, claim.resolved) for claim in claims)
+    audits = Counter[str](claim.audit or "unaudited" for claim in claims if claim.mistake == "false_reject")
+    failing, passing = (found["accept", passes] + found["reject", passes] for passes in (False, True))
+    return Verdicts(
+        false_accept=share(found["accept", False], failing),
+        false_reject=share(found["reject", True], passing),
+        false_accepts=found["accept", False],
+        failing_judged=failing,
+        false_rejects=found["reject", True],
+        passing_judged=passing,
+        false_rejects_by_audit={audit: audits[audit] for audit in AUDITS},
+        unjudged=len(claims) - failing - passing,
+    )
+
+
 def _probed(claim: Claim) -> bool:
     return claim.verdict != "none" or bool(claim.probe_seconds)
 
 
 def _sequential(trial: Trial) -> bool:
-    return trial.strategy in _SEQUENTIAL and trial.submitted in (None, len(trial.claims) - 1)
+    return trial.strategy in _SEQUENTIAL and trial.submitted == len(trial.claims) - 1
 
 
 def _passes_at(cap: int, trial: Trial) -> bool:

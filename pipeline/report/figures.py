@@ -1,12 +1,13 @@
 """Numbers and outside text as people read them."""
 
+import re
+
+from probe_resume.pipeline.core.text import visible as visible
 from probe_resume.pipeline.report.bootstrap import Estimate
 
 SCRIPTED = "Scripted: the replies were written beforehand, so these figures measure no model."
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+# Controls other than tab and line feed, and the marks that reorder text.
+_DECEPTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def percent(fraction: float | None) -> str:
@@ -43,8 +44,6 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:,.1f} min"
 
 
-def visible(text: str) -> str:
-    """One line, with control and direction characters spelled out so that they do nothing."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+def spelled_out(text: str) -> str:
+    """Lines of text, with control and direction characters spelled out so that they do nothing."""
+    return _DECEPTIVE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))

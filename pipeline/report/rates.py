@@ -1,13 +1,14 @@
-"""Pass rates, cost and time of one tier, or of all tasks."""
+"""Pass rates, cost and time of one group of tasks."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import comb, fsum
 
+from probe_resume.pipeline.core.text import count
 from probe_resume.pipeline.report.bootstrap import Estimate, estimate, estimate_change
-from probe_resume.pipeline.report.figures import count, percent
-from probe_resume.pipeline.report.trials import TaskCounter, Trial
+from probe_resume.pipeline.report.figures import percent
+from probe_resume.pipeline.report.trials import TaskCounter, Trial, count_tags
 
 
 @dataclass(frozen=True)
@@ -38,27 +39,37 @@ class Rates:
     gain: Estimate
     resolved: int
     no_claim: int
+    no_prediction: int
+    passes_without_reset: int
+    unstated_tasks: int
     excluded: dict[str, int]  # trials, by reason
     excluded_tasks: dict[str, int]
+    # The submitted rate, counted in other ways. Each is None where that changes nothing.
+    predicted_only: Estimate | None
+    without_missed: Estimate | None  # with the faults that the hidden tests missed counted as failures
+    without_unstated: Estimate | None
     submitted_if_errors_failed: float | None
     patch_only: Estimate | None  # None unless every scored trial with a claim was regraded
-    pass_at_k: list[PassAtK]
+    pass_at_k: list[PassAtK]  # any of k trials passes
+    pass_hat_k: list[PassAtK]  # all of them do
+    false_accept: float | None  # over first claims
+    false_reject: float | None
     cost_usd: Spend
     seconds: Spend
     notes: list[str]
 
 
 def rates_of(trials: Sequence[Trial], can_gain: bool) -> Rates:
-    scored = [trial for trial in trials if trial.scored]
+    scored, tags = [trial for trial in trials if trial.scored], count_tags(trials)
     tasks = TaskCounter(scored)
     first = tasks.count(trial for trial in scored if trial.first_resolved)
     last = tasks.count(trial for trial in scored if trial.resolved)
     gains = [(after - before, n) for (before, n), (after, _) in zip(first, last, strict=True)]
-    submitted, pass_at_k = estimate(last), _pass_at_k(last)
     gain = estimate_change(gains) if can_gain or not scored else Estimate(0.0, 0.0, 0.0)
-    resolved = sum(passes for passes, _ in last)
-    errors = sum(trial.outcome == "error" for trial in trials)
+    pass_at_k = _by_k(last, lambda passes, n, k: 1 - comb(n - passes, k) / comb(n, k))
     excluded = [(t.reason or "unknown", t.task) for t in trials if t.outcome == "excluded"]
+    unstated = {trial.task for trial in scored if trial.unstated}
+    attempted = [trial for trial in scored if "no_prediction" not in trial.tags]
 
     notes = [] if scored else ["No trial was scored, so there is no rate."]
     if can_gain:
@@ -71,19 +82,28 @@ def rates_of(trials: Sequence[Trial], can_gain: bool) -> Rates:
     return Rates(
         tasks=len(last),
         trials=len(scored),
-        errors=errors,
+        errors=tags["error"],
         first_claim=estimate(first),
-        submitted=submitted,
+        submitted=estimate(last),
         gain=gain,
-        resolved=resolved,
-        no_claim=sum(not trial.claims and not trial.resolved for trial in scored),
+        resolved=tags["resolved"],
+        no_claim=tags["no_claim"],
+        no_prediction=tags["no_prediction"],
+        passes_without_reset=tags["passes_without_reset"],
+        unstated_tasks=len(unstated),
         excluded=tally(reason for reason, _ in excluded),
         excluded_tasks=tally(reason for reason, _ in set(excluded)),
-        submitted_if_errors_failed=share(resolved, len(scored) + errors),
-        patch_only=_patch_only(scored, tasks),
+        predicted_only=_rate(attempted) if tags["no_prediction"] else None,
+        without_missed=_rate(scored, _passes_audit) if tags["missed_by_hidden_tests"] else None,
+        without_unstated=_rate([t for t in scored if t.task not in unstated]) if unstated else None,
+        submitted_if_errors_failed=share(tags["resolved"], len(scored) + tags["error"]),
+        patch_only=_patch_only(scored),
         pass_at_k=pass_at_k,
-        cost_usd=_spend([trial.cost_usd for trial in scored], resolved),
-        seconds=_spend([trial.seconds for trial in scored], resolved),
+        pass_hat_k=_by_k(last, lambda passes, n, k: comb(passes, k) / comb(n, k)),
+        false_accept=share(tags["false_accept"], tags["failing_judged"]),
+        false_reject=share(tags["false_reject"], tags["passing_judged"]),
+        cost_usd=_spend([trial.cost_usd for trial in attempted], tags["resolved"]),
+        seconds=_spend([trial.seconds for trial in attempted], tags["resolved"]),
         notes=notes,
     )
 
@@ -106,6 +126,21 @@ def mean_if_known(amounts: Sequence[float | None]) -> float | None:
     return share(fsum(known), len(known)) if len(known) == len(amounts) else None
 
 
+def _rate(scored: Sequence[Trial], passes: Callable[[Trial], object] = lambda t: t.resolved) -> Estimate:
+    return estimate(TaskCounter(scored).count(filter(passes, scored)))
+
+
+def _passes_audit(trial: Trial) -> bool:
+    missed = trial.claims and trial.claims[trial.submitted].audit == "missed_by_hidden_tests"
+    return trial.resolved and not missed
+
+
+def _patch_only(scored: Sequence[Trial]) -> Estimate | None:
+    # A trial with no claim has no patch: it fails here too, so that both rates share a denominator.
+    regraded = [t.patch_resolved is not None for t in scored if t.claims or t.resolved]
+    return _rate(scored, lambda trial: trial.patch_resolved) if regraded and all(regraded) else None
+
+
 def _spend(amounts: Sequence[float | None], resolved: int) -> Spend:
     known = [amount for amount in amounts if amount is not None]
     unknown = len(amounts) - len(known)
@@ -115,23 +150,14 @@ def _spend(amounts: Sequence[float | None], resolved: int) -> Spend:
     return Spend(total, total / len(known), share(total, resolved), total, 0)
 
 
-def _pass_at_k(tasks: Sequence[tuple[int, int]]) -> list[PassAtK]:
-    """The chance that k of a task's trials, drawn without replacement, hold a pass."""
+def _by_k(tasks: Sequence[tuple[int, int]], chance: Callable[[int, int, int], float]) -> list[PassAtK]:
+    """The mean over tasks of a chance about k of a task's trials, drawn without replacement."""
     kinds = Counter(tasks)
     most = max((trials for _, trials in kinds), default=0)
     rows = []
     for k in sorted({*range(1, 11), 20, 50, 100, most}):
         if 1 <= k <= most:
             enough = [(passes, n, times) for (passes, n), times in kinds.items() if n >= k]
-            total = fsum(times * (1 - comb(n - passes, k) / comb(n, k)) for passes, n, times in enough)
             size = sum(times for _, _, times in enough)
-            rows.append(PassAtK(k, total / size, size))
+            rows.append(PassAtK(k, fsum(times * chance(p, n, k) for p, n, times in enough) / size, size))
     return rows
-
-
-def _patch_only(scored: Sequence[Trial], tasks: TaskCounter) -> Estimate | None:
-    # A trial with no claim has no patch: it fails here too, so that both rates share a denominator.
-    regraded = [t.patch_resolved is not None for t in scored if t.claims or t.resolved]
-    if not regraded or not all(regraded):
-        return None
-    return estimate(tasks.count(trial for trial in scored if trial.patch_resolved))

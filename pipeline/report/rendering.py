@@ -1,67 +1,65 @@
-"""Templates into files. Every value is escaped, and a page may run only the code that is built into it."""
+"""Templates into HTML. Every value is escaped, and a page may run only the code that is built into it."""
 
-import os
-import re
 from base64 import b64encode
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from urllib.parse import urlencode
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.text import count, visible
 from probe_resume.pipeline.report import figures
+from probe_resume.pipeline.report.tables import Filter
 
-TEMPLATES = Path(__file__).with_name("templates")
-# Controls other than tab and line ends, and the marks that reorder text.
-_DECEPTIVE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def write_page(page: Path, template: str, **values: object) -> None:
-    text = _environment().get_template(template).render(**values)
-    # Renamed into place: a reader never sees half a page, and a link of that name is not written through.
-    draft = page.with_name(f".{os.urandom(8).hex()}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(page)
-    finally:
-        draft.unlink(missing_ok=True)
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
-def compile_templates() -> None:
-    """Ahead of their use, for a caller with time to spare."""
-    for template in TEMPLATES.glob("*.html"):
-        _environment().get_template(template.name)
+def render(template: str, **values: object) -> bytes:
+    return _environment().get_template(template).render(**values).encode()
 
 
-def spelled_out(text: str) -> str:
-    return _DECEPTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def _finalize(value: object) -> object:
-    return spelled_out(value) if type(value) is str else value
+@cache
+def templates_digest() -> str:
+    return digest([path.read_bytes() for path in sorted(_TEMPLATES.iterdir())])
 
 
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=FileSystemLoader(TEMPLATES),
+        loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=_finalize,
+        finalize=lambda value: figures.spelled_out(value) if type(value) is str else value,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
         optimized=False,
     )
-    style, script = ((TEMPLATES / name).read_text(encoding="utf-8") for name in ("page.css", "tasks.js"))
+    code = {
+        name: (_TEMPLATES / name).read_text(encoding="utf-8") for name in ("page.css", "tasks.js", "trial.js")
+    }
     policy = (
-        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
-        "img-src data:; base-uri 'none'; form-action 'none'"
+        f"default-src 'none'; style-src {_hash(code['page.css'])}; "
+        f"script-src {_hash(code['tasks.js'])} {_hash(code['trial.js'])}; "
+        "img-src data: file: 'self'; base-uri 'none'; form-action 'none'"
     )
-    environment.globals.update(style=Markup(style), script=Markup(script), policy=Markup(policy), f=figures)
+    environment.globals.update(
+        code={name: Markup(text) for name, text in code.items()},
+        policy=Markup(policy),
+        f=figures,
+        count=count,
+        address=_address,
+    )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment
+
+
+def _address(only: Filter, model: str | None) -> str:
+    chosen = {"model": model, **only} if model is not None else only
+    return "#" + urlencode({visible(key): visible(value) for key, value in chosen.items()})
 
 
 def _hash(code: str) -> str:

@@ -1,15 +1,39 @@
-"""From results to a report. Pure: the same results in any order give the same report."""
+"""From results to a report. The same results in any order give the same report."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from math import fsum
+from pathlib import Path
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Result
-from probe_resume.pipeline.report.critic import CriticFigures, RoundCap, critic_figures, round_caps
-from probe_resume.pipeline.report.figures import SCRIPTED, count
+from probe_resume.pipeline.core.text import count
+from probe_resume.pipeline.report.arms import (
+    Arm,
+    Billed,
+    ModelFacts,
+    Relabel,
+    StoredRun,
+    join_arms,
+    model_facts,
+    split_arms,
+)
+from probe_resume.pipeline.report.critic import (
+    CriticFigures,
+    FalseReject,
+    RoundCap,
+    audited_false_rejects,
+    critic_figures,
+    round_caps,
+)
+from probe_resume.pipeline.report.figures import SCRIPTED
+from probe_resume.pipeline.report.picking import Calibration, Picks, calibration_of, picks_of
 from probe_resume.pipeline.report.rates import Rates, rates_of, tally
-from probe_resume.pipeline.report.trials import Trial, grouped, in_tier_order, trial_of
+from probe_resume.pipeline.report.trials import TaskCounter, Trial, grouped, in_tier_order, trial_of
+from probe_resume.pipeline.runs.results import results_file
+
+MAX_HEAD_TO_HEAD = 12  # models
 
 
 @dataclass(frozen=True)
@@ -23,29 +47,33 @@ class Disagreement:
 
 
 @dataclass(frozen=True)
-class Summary:
-    """The figures of one model under one set of settings."""
+class Summary(ModelFacts):
+    """The figures of one arm."""
 
-    scripted: bool
+    can_gain: bool  # a first claim could have been followed by another
     overall: Rates
     tiers: dict[str, Rates]
+    groups: dict[str, dict[str, Rates]]  # by key, such as "repo", and then by value
     excluded: dict[str, int]
     error_reasons: dict[str, int]
-    unscored_cost_usd: float  # what errors and exclusions are known to have cost
+    unscored_cost_usd: float  # what is known to have been billed for anything but scored trials
     critic: CriticFigures
+    audited_false_rejects: list[FalseReject]
+    picks: Picks | None
+    calibration: Calibration | None
     round_caps: list[RoundCap]
     patch_disagreements: list[Disagreement]
     notes: list[str]
-
-    @property
-    def can_gain(self) -> bool:
-        return _can_gain(self.critic)
 
 
 @dataclass(frozen=True)
 class Report:
     models: dict[str, Summary]
     trials: Mapping[str, Sequence[Trial]]  # under the same names
+    wins: dict[str, dict[str, int]]  # on how many tasks one model passes more often than another
+    picks: Picks | None  # among the patches of all models
+    calibration: Calibration | None
+    billed: list[Billed]
     notes: list[str]
 
     @property
@@ -53,31 +81,18 @@ class Report:
         return any(summary.scripted for summary in self.models.values())
 
 
-def summarize(results: Iterable[Result]) -> Report:
-    return report_of(split_arms(trial_of(result) for result in results))
+def report_on(paths: Sequence[Path], relabel: Relabel | None = None, by: Sequence[str] = ()) -> Report:
+    """The report on run folders or results files, with tasks also grouped `by` these labels."""
+    distinct = sorted({results_file(path).resolve(): path for path in paths}.values())
+    runs = [StoredRun(path, relabel) for path in distinct]
+    arms, notes = join_arms(runs)
+    billed = [run.billed for run in runs if run.billed]
+    return _report(arms, by, billed, [note for run in runs for note in run.notes()] + notes)
 
 
-def split_arms(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
-    """Trials by model, and apart again where one name covers several strategies or scripted replies."""
-    arms = {}
-    for model, own in grouped(trials, lambda trial: trial.model).items():
-        # Errors and exclusions may not say how they would have run, so they split nothing.
-        kinds = sorted({kind_of(trial) for trial in own if trial.scored})
-        if len(kinds) <= 1:
-            arms[model] = own
-            continue
-        for trial in own:
-            kind = kind_of(trial) if kind_of(trial) in kinds else kinds[0]
-            arms.setdefault(f"{model} ({kind})", []).append(trial)
-    return arms
-
-
-def report_of(arms: Mapping[str, Sequence[Trial]], notes: Sequence[str] = ()) -> Report:
-    models = {name: _summary(arms[name]) for name in sorted(arms)}
-    task_sets = {frozenset(trial.task for trial in arm if trial.scored) for arm in arms.values()}
-    if len(task_sets) > 1:
-        notes = [*notes, "These were not scored on the same tasks. `compare` pairs two on those they share."]
-    return Report(models, arms, list(notes))
+def summarize(results: Iterable[Result], by: Sequence[str] = ()) -> Report:
+    arms = split_arms(trial_of(result) for result in results)
+    return _report({name: Arm(trials) for name, trials in arms.items()}, by, [], [])
 
 
 def tier_by_task(trials: Iterable[Trial]) -> dict[str, str]:
@@ -91,35 +106,75 @@ def tier_by_task(trials: Iterable[Trial]) -> dict[str, str]:
     return tiers
 
 
-def kind_of(trial: Trial) -> str:
-    return (trial.strategy or "no strategy") + (", scripted" if trial.scripted else "")
+def grouping_keys(trials: Sequence[Trial], by: Sequence[str]) -> list[str]:
+    """Those asked for, and the repository where there are several."""
+    repos = {trial.repo for trial in trials} - {None}
+    known = {key for trial in trials for key in trial.labels} | {"tier"} | ({"repo"} if repos else set())
+    if unknown := [key for key in by if key not in known]:
+        raise InputError(
+            f"No task has the label {unknown[0]!r}. --by takes {', '.join(sorted(known))}, "
+            "or a label from a manifest given as --tiers."
+        )
+    return list(dict.fromkeys([*by, *["repo"] * (len(repos) > 1)]))
 
 
-def _can_gain(critic: CriticFigures) -> bool:
-    return bool(critic.probes or critic.rescued or critic.lost)
+def _report(arms: Mapping[str, Arm], by: Sequence[str], billed: list[Billed], notes: list[str]) -> Report:
+    trials = {name: arms[name].trials for name in sorted(arms)}
+    keys = grouping_keys([trial for own in trials.values() for trial in own], by)
+    models = {name: _summary(arms[name], keys) for name in trials}
+    if len({frozenset(trial.task for trial in own if trial.scored) for own in trials.values()}) > 1:
+        notes = [*notes, "These were not scored on the same tasks. `compare` pairs two on those they share."]
+    probed = [name for name, summary in models.items() if summary.critic.probes]
+    pooled = [trial for name in probed for trial in trials[name]] if len(probed) > 1 else []
+    return Report(models, trials, _wins(trials), picks_of(pooled), calibration_of(pooled), billed, notes)
 
 
-def _summary(trials: Sequence[Trial]) -> Summary:
-    names = in_tier_order(set(tier_by_task(trials).values()))
-    by_tier = grouped(trials, lambda trial: trial.tier)
+def _wins(arms: Mapping[str, Sequence[Trial]]) -> dict[str, dict[str, int]]:
+    if not 1 < len(arms) <= MAX_HEAD_TO_HEAD:
+        return {}
+    rates = {}
+    for name, trials in arms.items():
+        tasks = TaskCounter(trial for trial in trials if trial.scored)
+        counts = tasks.count(trial for trial in trials if trial.resolved)
+        rates[name] = {task: passes / n for task, (passes, n) in zip(tasks.sizes, counts, strict=True)}
+    wins: dict[str, dict[str, int]] = {name: {} for name in arms}
+    for one, other in permutations(arms, 2):
+        wins[one][other] = sum(rate > rates[other].get(task, 1) for task, rate in rates[one].items())
+    return wins
+
+
+def _summary(arm: Arm, keys: Sequence[str]) -> Summary:
+    trials, facts = arm.trials, model_facts(arm.trials)
+    tier_by_task(trials)
     scored = [trial for trial in trials if trial.scored]
     critic = critic_figures(scored)
-    overall = rates_of(trials, _can_gain(critic))
-    disagreements = sorted(
-        (t.task, t.number, t.resolved) for t in scored if t.patch_resolved not in (None, t.resolved)
-    )
-    scripted = any(trial.scripted for trial in trials)
+    reviewed = any(trial.strategy == "review" for trial in scored)
+    can_gain = bool(critic.probes or critic.rescued or critic.lost) and not reviewed
+    overall = rates_of(trials, can_gain)
+
+    def by_label(key: str) -> dict[str, Rates]:
+        groups = grouped(trials, lambda trial: trial.label(key))
+        if len(groups) == 1:
+            return dict.fromkeys(groups, overall)
+        return {name: rates_of(groups[name], can_gain) for name in in_tier_order(groups)}
+
+    disagreements = sorted((t.task, t.number, t.resolved) for t in scored if "patch_differs" in t.tags)
     return Summary(
-        scripted=scripted,
+        **vars(facts),
+        can_gain=can_gain,
         overall=overall,
-        tiers={n: overall if len(names) == 1 else rates_of(by_tier[n], _can_gain(critic)) for n in names},
+        tiers=by_label("tier"),
+        groups={key: by_label(key) for key in keys},
         excluded=overall.excluded,
         error_reasons=tally(trial.reason or "unknown" for trial in trials if trial.outcome == "error"),
-        unscored_cost_usd=fsum(trial.cost_usd or 0 for trial in trials if not trial.scored),
+        unscored_cost_usd=fsum(t.cost_usd or 0 for t in trials if not t.scored) + arm.cost_in_no_result,
         critic=critic,
-        round_caps=round_caps(scored),
+        audited_false_rejects=audited_false_rejects(scored),
+        picks=picks_of(scored),
+        calibration=calibration_of(scored),
+        round_caps=round_caps(scored) if can_gain else [],
         patch_disagreements=[Disagreement(task, n, fork, not fork) for task, n, fork in disagreements],
-        notes=[SCRIPTED] * scripted + _oddities(trials, scored),
+        notes=[SCRIPTED] * facts.scripted + _oddities(trials, scored),
     )
 
 

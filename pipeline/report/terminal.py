@@ -2,22 +2,19 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from textwrap import indent
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from probe_resume.pipeline.report.figures import visible
-from probe_resume.pipeline.report.summary import Report
-from probe_resume.pipeline.report.tables import Section, Table, report_sections
+from probe_resume.pipeline.core.text import visible
+from probe_resume.pipeline.report.figures import spelled_out
+from probe_resume.pipeline.report.tables import MAX_LISTED, Section, Table, left_out
 
 _PIPE_WIDTH = 1000  # a file or pipe has no edge to wrap at
 _GAP = 2
-
-
-def print_report(report: Report) -> None:
-    print_sections(report_sections(report))
 
 
 def print_sections(sections: Iterable[Section]) -> None:
@@ -34,7 +31,13 @@ def print_sections(sections: Iterable[Section]) -> None:
                 console.print(_drawn(table, columns))
             for note in table.notes:
                 console.print(_text(f"- {note}"), soft_wrap=True)
-        console.print()
+        for listing in section.listings[:MAX_LISTED]:
+            console.print()
+            console.print(_text(listing.title, "bold"), soft_wrap=True)
+            for caption, text in listing.blocks:
+                console.print(_text(f"- {caption}"), soft_wrap=True)
+                console.print(Text(indent(spelled_out(text).rstrip(), "    ")), soft_wrap=True)
+        console.print(*left_out(len(section.listings)))
 
 
 def _text(text: str, style: str = "") -> Text:

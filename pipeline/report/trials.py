@@ -1,14 +1,55 @@
 """A result cut down to what reports need, so that 100,000 of them fit in little memory."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from sys import intern
 from typing import NamedTuple, TypeVar
 
-from probe_resume.pipeline.core.records import Outcome, Result, VerdictName
+from probe_resume.pipeline.core.records import (
+    NO_PREDICTION,
+    Audit,
+    AuditedCheck,
+    ClaimResult,
+    Outcome,
+    Result,
+    VerdictName,
+)
 
 Key = TypeVar("Key")
+
+# Reports count trials by tag, and the page filters by the same tags, so a count is what its link shows.
+TAGS = {
+    "scored": "was scored",
+    "resolved": "is resolved",
+    "unresolved": "is unresolved",
+    "excluded": "is excluded",
+    "error": "ended in an error",
+    "first_passes": "passes at first claim",
+    "rescued": "was rescued",
+    "lost": "was lost",
+    "false_accept": "has a false accept at first claim",
+    "false_reject": "has a false reject at first claim",
+    "any_false_accept": "has a false accept in any round",
+    "any_false_reject": "has a false reject in any round",
+    "failing_judged": "has a verdict on a failing first claim",
+    "passing_judged": "has a verdict on a passing first claim",
+    "unjudged": "has no verdict on its first claim",
+    "missed_by_hidden_tests": "has a fault that the hidden tests missed",
+    "fails_reference_too": "was rejected for what the reference lacks too",
+    "unaudited": "has an unaudited false reject",
+    "first_missed_by_hidden_tests": "has a fault that the hidden tests missed, at first claim",
+    "first_fails_reference_too": "was rejected for what the reference lacks too, at first claim",
+    "first_unaudited": "has an unaudited false reject at first claim",
+    "no_claim": "made no claim",
+    "no_prediction": "has no prediction",
+    "patch_differs": "has a patch that is judged otherwise alone",
+    "passes_without_reset": "passes only without the reset",
+    "unstated": "is tested on something unstated",
+}
+NO_LABEL = "(none)"
 
 
 class Claim(NamedTuple):
@@ -19,6 +60,17 @@ class Claim(NamedTuple):
     probe_cost_usd: float | None
     probe_seconds: float | None
     probe_commands: int | None
+    confidence: float | None
+    audit: Audit | None
+    checks: tuple[AuditedCheck, ...]
+
+    @property
+    def mistake(self) -> str | None:
+        """The verdict's, if the hidden tests are taken to be right."""
+        return _MISTAKES.get((self.verdict, self.resolved))
+
+
+_MISTAKES = {("accept", False): "false_accept", ("reject", True): "false_reject"}
 
 
 class Trial(NamedTuple):
@@ -26,23 +78,32 @@ class Trial(NamedTuple):
     model: str
     number: int
     tier: str
+    repo: str | None
+    labels: Mapping[str, str]
     outcome: Outcome
     reason: str | None
     detail: str | None
+    tags: frozenset[str]
     cost_usd: float | None
     seconds: float | None
+    replies: int
     claims: tuple[Claim, ...]
-    submitted: int | None
+    submitted: int  # index into claims
     patch_resolved: bool | None
+    unstated: tuple[str, ...]
     stop: str | None
     strategy: str | None
     scripted: bool
+    effort: str | None
+    critic_effort: str | None
+    reasoning_tokens: int
+    critic_reasoning_tokens: int
     folder: str | None  # as the file gave it: not yet known to lie inside the run folder
     run: Path | None
 
     @property
     def scored(self) -> bool:
-        return self.outcome in ("resolved", "unresolved")
+        return "scored" in self.tags
 
     @property
     def resolved(self) -> bool:
@@ -50,37 +111,110 @@ class Trial(NamedTuple):
 
     @property
     def first_resolved(self) -> bool:
-        # With no claim a trial is unresolved. A file that says otherwise has left its claims out,
-        # and that must not be read as a gain.
-        return self.claims[0].resolved if self.claims else self.resolved
+        return "first_passes" in self.tags
+
+    @property
+    def judged(self) -> bool:
+        return any(claim.verdict != "none" for claim in self.claims)
+
+    def label(self, key: str) -> str:
+        if key == "tier":
+            return self.tier
+        return self.labels.get(key) or (self.repo if key == "repo" else None) or NO_LABEL
 
 
 def trial_of(result: Result, run: Path | None = None) -> Trial:
-    claims = tuple(
-        Claim(
-            c.verdict, c.resolved, c.cost_usd, c.seconds, c.probe_cost_usd, c.probe_seconds, c.probe_commands
-        )
-        for c in result.claims
-    )
+    claims = tuple(map(_claim_of, result.claims))
+    actor, critic = result.actor_usage, result.critic_usage
     return Trial(
         task=intern(result.instance_id),
         model=result.model,
         number=result.trial,
         tier=result.tier,
+        repo=result.repo or _repo_in(result.instance_id),
+        labels=result.labels,
         outcome=result.outcome,
         reason=result.reason,
         detail=result.detail,
+        tags=_shared(tuple(_tags(result, claims))),
         cost_usd=result.cost_usd,
         seconds=result.seconds,
+        replies=sum(usage.replies for usage in (actor, critic) if usage),
         claims=claims,
-        submitted=result.submitted,
+        submitted=len(claims) - 1 if result.submitted is None else result.submitted,
         patch_resolved=result.patch_resolved,
+        unstated=result.unstated or (),
         stop=result.stop,
         strategy=result.strategy,
         scripted=result.scripted,
+        effort=result.effort,
+        critic_effort=result.critic_effort,
+        reasoning_tokens=actor.reasoning_tokens if actor else 0,
+        critic_reasoning_tokens=critic.reasoning_tokens if critic else 0,
         folder=result.folder,
         run=run,
     )
+
+
+def _claim_of(c: ClaimResult) -> Claim:
+    probe = c.probe_cost_usd, c.probe_seconds, c.probe_commands
+    return Claim(c.verdict, c.resolved, c.cost_usd, c.seconds, *probe, c.confidence, c.audit, c.checks)
+
+
+def _repo_in(instance_id: str) -> str | None:
+    """Results of format 1 name no repository, but SWE-bench's ids do: `owner__name-123`."""
+    match = re.fullmatch(r"([\w.-]+)__([\w.-]+)-\d+", instance_id) if len(instance_id) < 200 else None
+    return intern(f"{match[1]}/{match[2]}") if match else None
+
+
+def _tags(result: Result, claims: tuple[Claim, ...]) -> Iterator[str]:
+    yield result.outcome
+    if result.outcome in ("excluded", "error"):
+        yield reason_tag(result.outcome, result.reason)
+        return
+    resolved = result.outcome == "resolved"
+    # With no claim a trial is unresolved. A file that says otherwise has left its claims out,
+    # and that must not be read as a gain.
+    first = claims[0].resolved if claims else resolved
+    unpredicted = result.reason == NO_PREDICTION
+    holding = {
+        "scored": True,
+        "first_passes": first,
+        "rescued": resolved and not first,
+        "lost": first and not resolved,
+        "no_prediction": unpredicted,
+        "no_claim": not (claims or resolved or unpredicted),
+        "patch_differs": result.patch_resolved not in (None, resolved),
+        "passes_without_reset": result.passes_without_reset,
+        "unstated": bool(result.unstated),
+    }
+    yield from (tag for tag, holds in holding.items() if holds)
+    if claims and claims[0].verdict == "none":
+        yield "unjudged"
+    elif claims:
+        yield "passing_judged" if first else "failing_judged"
+    for place, claim in enumerate(claims):
+        if mistake := claim.mistake:
+            yield from (f"any_{mistake}", mistake) if place == 0 else (f"any_{mistake}",)
+        if mistake == "false_reject":
+            audit = claim.audit or "unaudited"
+            yield from (audit, f"first_{audit}") if place == 0 else (audit,)
+
+
+def reason_tag(outcome: str, reason: str | None) -> str:
+    return f"{outcome}: {reason or 'unknown'}"
+
+
+@cache
+def _shared(tags: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(tags)
+
+
+def count_tags(trials: Iterable[Trial]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for tags, times in Counter(trial.tags for trial in trials).items():
+        counts.update(dict.fromkeys(tags, times))
+    return counts
 
 
 def grouped(trials: Iterable[Trial], key: Callable[[Trial], Key]) -> dict[Key, list[Trial]]:
@@ -103,5 +237,11 @@ class TaskCounter:
 
 
 def in_tier_order(tiers: Iterable[str]) -> list[str]:
+    """The usual three, then the others by name, with "level 2" before "level 10"."""
     usual = ["easy", "medium", "hard"]
-    return sorted(tiers, key=lambda tier: (usual.index(tier) if tier in usual else len(usual), tier))
+
+    def place(tier: str) -> tuple[int, str, str]:
+        padded = re.sub(r"\d+", lambda number: number[0].zfill(20), tier.casefold())
+        return usual.index(tier) if tier in usual else len(usual), padded, tier
+
+    return sorted(tiers, key=place)

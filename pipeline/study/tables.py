@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from probe_resume.pipeline.core.text import count
 from probe_resume.pipeline.report.figures import (
     SCRIPTED,
     change_with_interval,
-    count,
     dollars,
     duration,
     rate_with_interval,

@@ -6,6 +6,7 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.export.run import export_run
 from support.made_up_results import row
+from support.made_up_runs import CHECK
 
 
 @pytest.fixture
@@ -87,6 +88,38 @@ def test_a_file_of_the_users_is_not_overwritten(export, tmp_path):
 def test_a_failed_export_names_the_cause_and_keeps_the_last_one(export, tmp_path):
     export(row("a"))
     before = predictions(tmp_path)
-    with pytest.raises(InputError, match=r"claim-1\.patch is missing for trial 0 of task 'c'"):
+    with pytest.raises(InputError, match="patch of trial 0 of task 'c' is missing"):
         export(row("b"), row("c", folder=None))
     assert predictions(tmp_path) == before
+
+
+def test_the_totals_are_the_official_ones_where_predictions_are_missing(export, tmp_path, monkeypatch):
+    missing = [row(f"none-{n}", "", reason="no_prediction", folder=None) for n in range(7)]
+    export(row("right"), row("wrong", "n-"), row("empty", "n-", patches=[b""]), *missing)
+    ours = json.loads((tmp_path / "out/reports/m.trial-0.json").read_text())
+    assert [ours[f"{kind}_instances"] for kind in ("total", "submitted", "resolved")] == [10, 3, 1]
+    assert len(ours.pop("probe_resume")["no_prediction_ids"]) == 7
+
+    monkeypatch.setenv("PYTHON_DOTENV_DISABLED", "1")
+    from swebench.harness import reporting
+
+    monkeypatch.setattr(reporting, "RUN_EVALUATION_LOG_DIR", tmp_path)
+    (tmp_path / "id").mkdir()
+    (tmp_path / "id/m").symlink_to(tmp_path / "out/reports/m.trial-0")
+    given = {each["instance_id"]: each for each in predictions(tmp_path)["m.trial-0"]}
+    theirs = reporting.make_run_report(given, [*given.values(), *missing], "id", report_dir=str(tmp_path))
+    assert ours == json.loads(theirs.read_text())
+
+
+def test_only_checks_that_the_hidden_tests_lack_are_written_and_each_once(export, tmp_path):
+    def rejected(trial):
+        each = row("a/b", "r+", trial)
+        each["claims"][0]["checks"] = [CHECK, CHECK | {"script": "false", "audit": "fails_reference_too"}]
+        return each
+
+    export(rejected(0), rejected(1))
+    (entry,) = map(json.loads, (tmp_path / "out/checks/index.jsonl").read_text().splitlines())
+    assert (entry["instance_id"], entry["requirement"]) == ("a/b", CHECK["requirement"])
+    assert (tmp_path / "out" / entry["file"]).read_text() == CHECK["script"]
+    export(row("a/b"))
+    assert not (tmp_path / "out/checks").exists()

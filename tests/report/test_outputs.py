@@ -6,32 +6,29 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.text import Text
 
-from probe_resume.pipeline.report.formats import markdown, report_csv, report_json
-from probe_resume.pipeline.report.html import write_html
-from probe_resume.pipeline.report.tables import report_sections
-from probe_resume.pipeline.report.terminal import print_report
+from probe_resume.pipeline.report.formats import show
+from probe_resume.pipeline.report.pages import Place, write_page
 from support.made_up_results import paper_rows, report_from, row
+from support.made_up_runs import CHECK
 
 
 @pytest.fixture
 def outputs(capsys, tmp_path):
     def of(rows):
         report = report_from(rows)
-        print_report(report)
-        return {
-            "terminal": capsys.readouterr().out,
-            "markdown": markdown(report_sections(report)),
-            "html": write_html(tmp_path, report).read_text(),
-            "csv": report_csv(report),
-            "json": report_json(report),
-        }
+        write_page(report, Place(tmp_path / "report.html", ""))
+        found = {"html": (tmp_path / "report.html").read_text()}
+        for form in ("text", "markdown", "csv", "json"):
+            show(report, form)
+            found[form] = capsys.readouterr().out
+        return found
 
     return of
 
 
 def test_every_readable_output_gives_the_papers_figures(outputs):
     found = outputs(paper_rows())
-    for kind in ("terminal", "markdown", "html"):
+    for kind in ("text", "markdown", "html"):
         for figure in ("63.4% [", "72.4% [", "+9.0 [", "33 of 136 failing", "60 of 282 passing"):
             assert figure in found[kind]
     overall = list(csv.DictReader(io.StringIO(found["csv"])))[-1]
@@ -47,13 +44,13 @@ def test_scripted_results_say_so_everywhere(outputs, scripted, models):
 
 def test_unknown_cost_is_never_zero(outputs):
     found = outputs([row("a", cost_usd=None)])
-    assert "unknown" in found["terminal"]
-    assert "$" not in found["terminal"]
+    assert "unknown" in found["text"]
+    assert "$" not in found["text"]
     assert next(csv.DictReader(io.StringIO(found["csv"])))["cost_usd_per_trial"] == ""
 
 
 def test_graded_patches_show_no_critic_and_no_gain(outputs):
-    text = outputs([row("a", "n+"), row("b", "n-")])["terminal"].lower()
+    text = outputs([row("a", "n+"), row("b", "n-")])["text"].lower()
     assert "50.0%" in text
     assert not any(word in text for word in ("gain", "critic", "capped"))
 
@@ -67,7 +64,7 @@ def test_a_run_with_nothing_scored(outputs, outcome):
 def test_a_narrow_terminal_breaks_no_figure(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    print_report(report_from([*paper_rows(), row("x", "", outcome="error", tier="hard")]))
+    show(report_from([*paper_rows(), row("x", "", outcome="error", tier="hard")]), "text")
     text = Text.from_ansi(capsys.readouterr().out).plain
     assert re.search(r"overall +63.4% \[.*\] +72.4% \[.*\] +\+9.0 \[.*\]", text)
     assert re.search(r"overall +72.2% +89 +445 +1 +0", text)
@@ -75,21 +72,21 @@ def test_a_narrow_terminal_breaks_no_figure(monkeypatch, capsys):
 
 def test_money_spent_on_errors_is_shown(outputs):
     found = outputs([row("a"), row("b", "", outcome="error", cost_usd=3)])
-    assert "cost a further $3.00" in found["terminal"]
+    assert "cost a further $3.00" in found["text"]
 
 
 @pytest.mark.parametrize(("alone", "words"), [(True, "same verdict alone"), (False, "only the fork passes")])
 def test_the_patch_alone_is_spoken_of(outputs, alone, words):
-    assert words in outputs([row("a", patch_resolved=alone)])["terminal"]
+    assert words in outputs([row("a", patch_resolved=alone)])["text"]
 
 
 def test_no_results_at_all(outputs):
-    assert "No results" in outputs([])["terminal"]
+    assert "No results" in outputs([])["text"]
 
 
 def test_text_stays_text_in_the_terminal(outputs):
     name = "[bold]x[/] :smile: \x1b[2J\r\u202e"
-    text = outputs([row(name, model=name, tier=name, patch_resolved=False)])["terminal"]
+    text = outputs([row(name, model=name, tier=name, patch_resolved=False)])["text"]
     assert text.count(r"[bold]x[/] :smile: \x1b[2J\r\u202e") >= 3
     assert not set("\x1b\r\u202e") & set(text)
 
@@ -109,4 +106,39 @@ def test_text_stays_text_in_markdown(outputs, name):
     tokens = MarkdownIt().enable("table").parse(outputs([row("a", model=name), row("a")])["markdown"])
     cells = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for cell in cells for child in cell} == {"text"}
-    assert sum(cell[0].content == name for cell in cells) == 2  # its row and its heading
+    assert sum(cell[0].content == name for cell in cells) == 4  # two rows, a column and its heading
+
+
+@pytest.mark.parametrize("models", ["m", "mn"])
+def test_effort_and_reasoning_stand_beside_the_models_name(outputs, models):
+    thought = {"effort": "high", "actor_usage": {"reasoning_tokens": 1500}}
+    found = outputs([row("a", model=model, **thought) for model in models])
+    for kind in ("text", "markdown", "html"):
+        assert "m (effort high, 1,500 reasoning tokens a trial)" in found[kind]
+    first = next(csv.DictReader(io.StringIO(found["csv"])))
+    assert (first["effort"], float(first["reasoning_tokens"])) == ("high", 1500)
+
+
+def test_the_rate_over_predictions_stands_beside_the_rate(outputs):
+    missing = [row(n, "", reason="no_prediction") for n in range(8)]
+    text = outputs([row("a", "n+"), row("b", "n+"), *missing])["text"]
+    assert re.search(r"20.0% \[.*\] +100.0% \[1", text)
+    assert "No prediction, so counted as failing: 8 tasks" in text
+    assert "No claim" not in text
+
+
+def test_trials_that_only_the_reset_failed_are_counted(outputs):
+    assert "not put back: 1 trial" in outputs([row("a", "n-", passes_without_reset=True), row("b")])["text"]
+
+
+def test_an_audited_false_reject_is_listed_with_its_script_and_both_outputs(outputs):
+    each = row("a", "r+")
+    each["claims"][0] |= {"audit": CHECK["audit"], "checks": [CHECK | {"script": "```\n# \x1b[2J probe_it"}]}
+    found = outputs([each])
+    for kind in ("text", "markdown", "html", "json"):
+        assert all(
+            words in found[kind] for words in ("probe_it", "Error on the claim", "fine on the reference")
+        )
+        assert "\x1b" not in found[kind]
+    blocks = [token.content for token in MarkdownIt().parse(found["markdown"]) if token.type == "code_block"]
+    assert blocks[0] == "```\n# \\x1b[2J probe_it\n"

@@ -1,10 +1,15 @@
+from functools import partial
+
 import pytest
 from pytest import approx
 
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.records import Usage
 from probe_resume.pipeline.report.comparison import compare_runs
-from probe_resume.pipeline.report.runs import report_on
+from probe_resume.pipeline.report.formats import as_data
+from probe_resume.pipeline.report.summary import report_on
 from probe_resume.pipeline.runs.manifest import RunManifest
+from probe_resume.pipeline.runs.spend import add_spend
 from probe_resume.pipeline.tasks.manifest import (
     Provenance,
     SourceFile,
@@ -12,6 +17,7 @@ from probe_resume.pipeline.tasks.manifest import (
     sha256_of,
     write_manifest,
 )
+from probe_resume.pipeline.tasks.relabel import relabel
 from support.made_up_results import row
 
 
@@ -34,7 +40,9 @@ def test_parts_of_a_run_are_joined_and_say_so(run_of):
     assert report_on(parts[::-1]) == report
 
 
-@pytest.mark.parametrize("other", [row("a", "a-"), row("b", strategy="mcts"), row("b", scripted=True)])
+@pytest.mark.parametrize(
+    "other", [row("a", "a-"), row("b", strategy="mcts"), row("b", scripted=True), row("b", effort="low")]
+)
 def test_other_runs_of_one_model_stay_apart(run_of, other):
     one, two = run_of([row("a")], "one"), run_of([other], "two")
     assert trials_by_name(report_on([one, two])) == {f"m ({one})": 1, f"m ({two})": 1}
@@ -77,16 +85,16 @@ def test_another_programs_manifest_is_no_obstacle(run_of):
 def test_tiers_from_a_manifest(run_of, tmp_path):
     run, file = run_of([row("a"), row("b")]), tmp_path / "tiers.json"
     write_manifest(TaskManifest(tiers={"a": "hard"}), file)
-    assert list(report_on([run], file).models["m"].tiers) == ["hard", "untiered"]
+    assert list(report_on([run], partial(relabel, file)).models["m"].tiers) == ["hard", "untiered"]
 
     write_manifest(TaskManifest(tiers={"z": "hard"}), file)
     with pytest.raises(InputError, match="none of its ids"):
-        report_on([run], file)
+        report_on([run], partial(relabel, file))
 
     source = SourceFile(name="results.jsonl", sha256=sha256_of(run / "results.jsonl"))
     write_manifest(TaskManifest(tiers={"a": "hard"}, provenance=Provenance(sources=(source,))), file)
     with pytest.raises(InputError, match="must not depend on the agent"):
-        report_on([run], file)
+        report_on([run], partial(relabel, file))
 
 
 def test_compare_pairs_the_tasks_that_both_scored(run_of):
@@ -131,3 +139,38 @@ def test_compare_asks_which_model(run_of):
 def test_compare_needs_a_shared_task(run_of):
     with pytest.raises(InputError, match="nothing can be paired"):
         compare_runs(run_of([row("a")], "a"), run_of([row("b")], "b"))
+
+
+def test_grouping_by_labels_of_the_results_and_of_a_manifest(run_of, tmp_path):
+    run = run_of(
+        [row("a", labels={"verifier": "read"}), row("b", "a-", labels={"verifier": "read"}), row("c")]
+    )
+    write_manifest(
+        TaskManifest(tiers={}, labels={"b": {"verifier": "hold"}}), file := tmp_path / "labels.json"
+    )
+    summary = report_on([run], partial(relabel, file), ["verifier"]).models["m"]
+    false_accepts = {name: rates.false_accept for name, rates in summary.groups["verifier"].items()}
+    assert (false_accepts, list(summary.tiers)) == ({"(none)": None, "hold": 1, "read": None}, ["medium"])
+    assert compare_runs(run, run, by=["verifier"]).groups["verifier"]["read"].tasks == 2
+    with pytest.raises(InputError, match=r"No task has the label 'kind'\. --by takes tier, verifier"):
+        report_on([run], by=["kind"])
+
+
+@pytest.mark.parametrize(
+    ("price", "unscored"), [(0.25, "19 replies, $4.75, of 44"), (None, "19 replies, of 44")]
+)
+def test_what_was_billed_and_not_scored_shows(run_of, price, unscored):
+    def billed(replies):
+        return {"cost_usd": price and price * replies, "actor_usage": {"replies": replies}}
+
+    run = run_of([row("a", **billed(25)), row("b", "", outcome="error", **billed(4))])
+    for _ in range(25):
+        add_spend(run, Usage(replies=1, cost_usd=price))
+    assert as_data(report_on([run]))["notes"] == []
+    add_spend(run, Usage(replies=19, cost_usd=price and price * 19))
+    found = as_data(report_on([run]))
+    assert f"Billed and not scored: {unscored}" in found["notes"][0]
+    assert found["unscored_cost_usd"] == (4.75 if price else 0)
+
+    (run / "some.jsonl").write_bytes((run / "results.jsonl").read_bytes())
+    assert report_on([run / "some.jsonl"]).billed == []

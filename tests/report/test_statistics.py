@@ -202,7 +202,16 @@ def test_the_patch_only_rate_keeps_the_denominator():
     assert figures([*rows, row("not regraded")])["overall"]["patch_only"] is None
 
 
-@pytest.mark.parametrize("other", [{"model": "other"}, {"strategy": "restart"}, {"scripted": True}])
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"model": "other"},
+        {"strategy": "restart"},
+        {"scripted": True},
+        {"effort": "low"},
+        {"critic_effort": "low"},
+    ],
+)
 def test_arms_are_never_pooled(other):
     found = figures([row("a"), row("b", "a-", **other)])
     assert found["overall"] is None
@@ -213,3 +222,102 @@ def test_arms_are_never_pooled(other):
 def test_a_task_in_two_tiers_is_refused():
     with pytest.raises(InputError, match="'a' is in tier 'medium' in one trial and 'hard' in another"):
         figures([row("a"), row("a", trial=1, tier="hard")])
+
+
+def test_pass_hat_k_is_the_chance_that_every_one_of_k_trials_passes():
+    tasks = {"a": "++-+", "b": "++++", "c": "----"}
+    rows = [row(task, f"a{sign}", n) for task, signs in tasks.items() for n, sign in enumerate(signs)]
+    found = [each["rate"] for each in figures(rows)["overall"]["pass_hat_k"]]
+    assert found == approx([(3 / 4 + 1) / 3, (3 / 6 + 1) / 3, (1 / 4 + 1) / 3, 1 / 3])
+
+
+def test_mistakes_in_later_rounds_are_counted_beside_the_first():
+    critic = figures([row("a", "r- a-"), row("b", "r- r+ a+")])["critic"]
+    assert (critic["false_accept"], critic["false_reject"]) == (0, None)
+    assert (critic["all_rounds"]["false_accept"], critic["all_rounds"]["false_reject"]) == (1 / 3, 1 / 2)
+
+
+def with_claims(each, field, *values):
+    for claim, value in zip(each["claims"], values, strict=True):
+        claim[field] = value
+    return each
+
+
+def test_the_audit_splits_false_rejects_and_changes_no_outcome():
+    rows = [
+        with_claims(row("missed", "r+"), "audit", "missed_by_hidden_tests"),
+        with_claims(row("missed, then repaired", "r+ a+"), "audit", "missed_by_hidden_tests", None),
+        with_claims(row("asked too much", "r+"), "audit", "fails_reference_too"),
+        with_claims(row("rightly rejected", "r-"), "audit", "fails_reference_too"),
+        row("unaudited", "r+"),
+    ]
+    found = figures(rows)
+    split = {"missed_by_hidden_tests": 2, "fails_reference_too": 1, "unaudited": 1}
+    assert found["critic"]["false_rejects_by_audit"] == split
+    assert [found["overall"][name]["rate"] for name in ("submitted", "without_missed")] == [4 / 5, 3 / 5]
+    assert [each["instance_id"][:6] for each in found["audited_false_rejects"]] == [
+        "missed",
+        "missed",
+        "asked ",
+    ]
+
+
+def test_the_rate_without_tasks_that_test_something_unstated():
+    overall = figures([row("a", "a-", unstated=["mode"]), row("b", unstated=[]), row("c")])["overall"]
+    assert (overall["submitted"]["rate"], overall["without_unstated"]["rate"]) == (2 / 3, 1)
+
+
+def test_a_missing_prediction_fails_and_costs_nothing():
+    overall = figures([row("a", "n+"), row("b", "", reason="no_prediction", seconds=None)])["overall"]
+    assert (overall["submitted"]["rate"], overall["predicted_only"]["rate"]) == (0.5, 1)
+    assert overall["seconds"]["per_trial"] == 40
+
+
+@pytest.mark.parametrize("apart", ["trial", "model"])
+def test_the_critics_pick_beside_a_random_one_and_the_best(apart):
+    tasks = {
+        "confidence decides": [("a+", 0.9), ("a-", 0.6)],
+        "the verdict comes first": [("a-", 0.4), ("r+", 0.45)],
+        "a tie": [("r+", 0.1), ("r-", 0.1)],
+        "any claim beats none": [("r+", None), ("",)],
+        "nothing to choose": [("a+", 1)],
+    }
+    rows = [
+        with_claims(row(task, claims), "confidence", *sure) | {apart: n if apart == "trial" else f"m{n}"}
+        for task, candidates in tasks.items()
+        for n, (claims, *sure) in enumerate(candidates)
+    ]
+    picks = figures(rows)["picks"]
+    assert (picks["tasks"], picks["candidates"]) == (4, 8)
+    assert [picks[name]["rate"] for name in ("random", "by_verdict", "critic", "best")] == [
+        0.5,
+        0.5,
+        0.625,
+        1,
+    ]
+    assert picks["critic_over_random"]["low"] < 0 < picks["critic_over_random"]["rate"] == 0.125
+
+
+def test_calibration():
+    sure = [("a+", 1), ("a-", 0.8), ("r-", 0), ("r+", None)]
+    rows = [with_claims(row(n, claims), "confidence", value) for n, (claims, value) in enumerate(sure)]
+    found = figures(rows)["calibration"]
+    assert (found["claims"], found["brier"], found["brier_of_base_rate"]) == approx((3, 0.64 / 3, 2 / 9))
+    bins = [(each["low"], each["confidence"], each["passing"]["rate"]) for each in found["bins"]]
+    assert bins == [(0, 0, 0), (0.8, 0.9, 0.5)]
+
+
+def test_rates_by_repository_from_the_field_or_else_from_the_id():
+    rows = [row("pallets__flask-1"), row("x", "a-", repo="pallets/flask"), row("a__scikit-learn-2")]
+    rates = {name: each["submitted"]["rate"] for name, each in figures(rows)["groups"]["repo"].items()}
+    assert rates == {"pallets/flask": 0.5, "a/scikit-learn": 1}
+
+
+def test_a_trial_that_never_reached_the_model_or_the_critic_splits_no_arm():
+    rows = [
+        row("a", effort="high", critic_effort="low", strategy="resume"),
+        row("no claim", "", effort="high", strategy="resume"),
+        row("error", "", outcome="error"),
+        row("missing", "", reason="no_prediction"),
+    ]
+    assert list(figures(rows)["models"]) == ["m"]

@@ -1,9 +1,7 @@
 """Result rows with only the fields that `report` needs."""
 
-import json
-
 from probe_resume.pipeline.core.records import Result
-from probe_resume.pipeline.report.formats import report_json
+from probe_resume.pipeline.report.formats import as_data
 from probe_resume.pipeline.report.summary import summarize
 
 VERDICTS = {"a": "accept", "r": "reject", "n": "none"}
@@ -38,4 +36,4 @@ def report_from(rows):
 
 
 def figures(rows):
-    return json.loads(report_json(report_from(rows)))
+    return as_data(report_from(rows))

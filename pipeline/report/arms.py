@@ -1,0 +1,204 @@
+"""From stored runs to arms: the trials of one model under one set of settings.
+
+Parts of one arm are joined, copies count once, and all else stays apart.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import fsum
+from pathlib import Path
+from typing import NamedTuple
+
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.records import Result
+from probe_resume.pipeline.core.text import count
+from probe_resume.pipeline.report.trials import Trial, grouped, trial_of
+from probe_resume.pipeline.runs.manifest import RunManifest, manifest_beside
+from probe_resume.pipeline.runs.results import read_results, results_file
+from probe_resume.pipeline.runs.spend import read_spend
+
+Relabel = Callable[[Path, Iterable[Result]], Iterable[Result]]  # gives a file's results other tiers or labels
+_ROUNDING_USD = 1e-9
+
+
+@dataclass(frozen=True)
+class Billed:
+    """What a run paid for, beside what its scored trials account for. Unknown is None."""
+
+    run: str
+    replies: int
+    cost_usd: float | None
+    unscored_replies: int | None
+    unscored_cost_usd: float | None
+
+    @property
+    def is_all_scored(self) -> bool:
+        return not (self.unscored_replies or self.unscored_cost_usd)
+
+
+class StoredRun:
+    """A run folder or a results file. Results alone are enough for a report."""
+
+    def __init__(self, path: Path, relabel: Relabel | None = None) -> None:
+        self.path, self.file = path, results_file(path)
+        results, folder = read_results(self.file), self.file.parent
+        self.trials = [trial_of(r, folder) for r in (relabel(self.file, results) if relabel else results)]
+        if not self.trials:
+            raise InputError(f"{self.file} holds no results yet.")
+        self.manifest: RunManifest | None = manifest_beside(path)
+        self.is_whole = self.file == results_file(folder)  # not some of a run's results, saved beside them
+
+    @cached_property
+    def billed(self) -> Billed | None:
+        if not self.is_whole or not (spend := read_spend(self.file.parent)).replies:
+            return None
+        scored = [trial for trial in self.trials if trial.scored]
+        replies = cost = None
+        if all(trial.replies or not trial.cost_usd for trial in scored):
+            replies = max(0, spend.replies - sum(trial.replies for trial in scored))
+        if spend.cost_usd is not None:
+            cost = spend.cost_usd - fsum(trial.cost_usd or 0 for trial in scored)
+            cost = cost if cost > _ROUNDING_USD else 0.0
+        return Billed(str(self.path), spend.replies, spend.cost_usd, replies, cost)
+
+    @property
+    def cost_in_no_result(self) -> float:
+        unscored = (self.billed and self.billed.unscored_cost_usd) or 0
+        return max(0, unscored - fsum(trial.cost_usd or 0 for trial in self.trials if not trial.scored))
+
+    def differences(self, other: "StoredRun") -> list[str]:
+        """In the settings, the grader and the content of shared tasks, as far as is known."""
+        if not (mine := self.manifest) or not (theirs := other.manifest):
+            return []
+        found = mine.differences(theirs, sorted(mine.tasks.keys() & theirs.tasks.keys()))
+        return found + ["the grader has changed"] * (not mine.has_grader_of(theirs))
+
+    def notes(self) -> list[str]:
+        tasks = self.manifest.tasks if self.manifest else {}
+        if not (waiting := tasks.keys() - {trial.task for trial in self.trials}):
+            return []
+        return [
+            f"{self.path} is unfinished, with no result for {len(waiting):,} of {count(len(tasks), 'task')}. "
+            "Those that end first are no fair sample."
+        ]
+
+
+@dataclass
+class Arm:
+    trials: list[Trial]
+    runs: list[StoredRun] = field(default_factory=list)
+    cost_in_no_result: float = 0.0  # billed for trials that were interrupted, tried again or are running
+    copies: int = 0
+
+    def absorb(self, other: "Arm") -> bool:
+        mine = {(trial.task, trial.number): trial for trial in self.trials}
+        new = [trial for trial in other.trials if (trial.task, trial.number) not in mine]
+        if (
+            any(run.differences(theirs) for run in self.runs for theirs in other.runs)
+            or len(_kinds([*self.trials, *other.trials])) > 1
+            or any(mine.get((t.task, t.number), t)._replace(run=t.run) != t for t in other.trials)
+        ):
+            return False
+        self.trials += new
+        self.runs += other.runs
+        self.cost_in_no_result += other.cost_in_no_result if new else 0
+        self.copies += len(other.trials) - len(new)
+        return True
+
+
+def join_arms(runs: Sequence[StoredRun]) -> tuple[dict[str, Arm], list[str]]:
+    """The arms by name, and notes on what was joined or kept apart."""
+    by_model: dict[str, list[Arm]] = {}
+    for run in runs:
+        own = split_arms(run.trials)
+        for model, trials in own.items():
+            new = Arm(trials, [run], run.cost_in_no_result if len(own) == 1 else 0)
+            known = by_model.setdefault(model, [])
+            if not any(arm.absorb(new) for arm in known):
+                known.append(new)
+
+    arms, notes = {}, []
+    for model, known in sorted(by_model.items()):
+        if len(known) > 1:
+            notes.append(
+                f"Runs of {model} are shown apart: their settings, tasks or results for one trial differ. "
+                "`compare` says how."
+            )
+        for arm in known:
+            name = model if len(known) == 1 else f"{model} ({arm.runs[0].path})"
+            arms[name] = arm
+            if len(arm.runs) > 1:
+                copies = f" Given twice and counted once: {count(arm.copies, 'trial')}." * bool(arm.copies)
+                paths = ", ".join(str(run.path) for run in arm.runs)
+                notes.append(f"{name} joins the results in {paths}.{copies}")
+    return arms, notes
+
+
+def split_arms(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
+    """Trials by model, and apart again where one name covers several strategies or efforts."""
+    arms = {}
+    for model, own in grouped(trials, lambda trial: trial.model).items():
+        if len(kinds := _kinds(own)) <= 1:
+            arms[model] = own
+            continue
+        differing = [n for n, parts in enumerate(zip(*kinds, strict=True)) if len(set(parts)) > 1]
+        for kind, members in grouped(own, _kind).items():
+            alike = [other for other in kinds if other == kind] or [k for k in kinds if k[:-1] == kind[:-1]]
+            name = ", ".join((alike or kinds)[0][n] for n in differing)
+            arms.setdefault(f"{model} ({name})", []).extend(members)
+    return arms
+
+
+class _Kind(NamedTuple):
+    strategy: str
+    effort: str
+    critic_effort: str
+
+
+def _kind(trial: Trial) -> _Kind:
+    return _Kind(
+        (trial.strategy or "no strategy") + (", scripted" if trial.scripted else ""),
+        f"effort {trial.effort or 'default'}",
+        f"critic's effort {trial.critic_effort or 'default'}",
+    )
+
+
+def _kinds(trials: Iterable[Trial]) -> list[_Kind]:
+    """A trial that never ran, or never reached its critic, may not say how they would have run."""
+    ran = grouped((t for t in trials if t.scored and "no_prediction" not in t.tags), _kind)
+    judged = {kind for kind, own in ran.items() if any(trial.judged for trial in own)}
+    return sorted(judged | {kind for kind in ran if all(kind[:-1] != other[:-1] for other in judged)})
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What stands beside a model's name."""
+
+    scripted: bool
+    effort: str | None
+    critic_effort: str | None
+    reasoning_tokens: float  # means over scored trials
+    critic_reasoning_tokens: float
+
+    def label(self, name: str) -> str:
+        parts = ["scripted"] * (self.scripted and "scripted" not in name)
+        for whose, effort, tokens in (
+            ("", self.effort, self.reasoning_tokens),
+            ("critic's ", self.critic_effort, self.critic_reasoning_tokens),
+        ):
+            if effort or tokens:
+                thought = f"{tokens:,.0f} reasoning tokens a trial"
+                parts.append(f"{whose}effort {effort or 'default'}, {thought}")
+        return f"{name} ({'; '.join(parts)})" if parts else name
+
+
+def model_facts(trials: Sequence[Trial]) -> ModelFacts:
+    scored = [trial for trial in trials if trial.scored]
+    return ModelFacts(
+        scripted=any(trial.scripted for trial in trials),
+        effort=min((t.effort for t in scored or trials if t.effort), default=None),
+        critic_effort=min((t.critic_effort for t in scored or trials if t.critic_effort), default=None),
+        reasoning_tokens=sum(t.reasoning_tokens for t in scored) / max(1, len(scored)),
+        critic_reasoning_tokens=sum(t.critic_reasoning_tokens for t in scored) / max(1, len(scored)),
+    )
