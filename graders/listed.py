@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from probe_resume.graders.answer_key import ListedTests
+from probe_resume.graders.answer_key import REMOVED_TESTS_REF, ListedTests
 from probe_resume.graders.channel.host import RunnerReport
+from probe_resume.graders.future_tests import Checkout
 from probe_resume.graders.grader import Graded
 from probe_resume.graders.hidden_tests import FRESH_TEMP, HiddenTests, Run
 from probe_resume.graders.ids import Names, is_in_group, real_ids
@@ -37,7 +38,9 @@ class ListedGrader(ResettingGrader):
         self._in_python = self._parser in PYTHON_PARSERS or bool(starts_python)
 
     def hidden_files(self) -> Files:
-        return self.key_files(self._row.test_patch, "test patch")
+        removed = self._row.removed_tests
+        restored = Checkout(REMOVED_TESTS_REF, removed).files(self.base) if removed else {}
+        return {**restored, **self.key_files(self._row.test_patch, "test patch")}
 
     def tests(self) -> HiddenTests:
         tests = row_tests(self._row, self.initial, self.hidden(), self.timeout)

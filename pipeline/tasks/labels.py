@@ -4,7 +4,7 @@ These reach results and manifests, which users publish, so nothing here may come
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Annotated
@@ -61,8 +61,7 @@ def row_labels(row: Row) -> Labels:
     labels = {
         name: columns.get(column) for column, name in _ROW_LABELS.items() if is_label(columns.get(column))
     }
-    if day := _day(columns.get("created_at")):
-        labels |= {"date": day, "year": day.year}
+    labels |= _date_labels(str(columns.get("created_at") or "").strip())
     with suppress(ValueError):  # some sets have a column of that name for their issues' labels
         if isinstance(own := structure(columns.get("labels")), dict):
             labels |= by_column({str(name): cell for name, cell in own.items()})
@@ -83,10 +82,20 @@ def _as_text(cells: Mapping[str, object]) -> Labels:
     return {name: str(cell).strip() for name, cell in cells.items() if is_label(name) and is_label(cell)}
 
 
-def _day(cell: object) -> date | None:
-    """None for a date that a spreadsheet has made ambiguous, such as 01/02/2024."""
-    with suppress(ValueError):
-        if re.fullmatch(r"\d{12,13}", text := str(cell).strip()):  # pandas writes milliseconds
-            return datetime.fromtimestamp(int(text) / 1000, UTC).date()
-        return date.fromisoformat(text[:10])
-    return None
+def _date_labels(text: str) -> dict[str, object]:
+    """Only what the text settles: 01/02/2024 has a year and no date."""
+    days: set[date] = set()
+    with suppress(ValueError, OverflowError):
+        if re.fullmatch(r"\d{12,13}", text):  # pandas writes milliseconds
+            days = {datetime.fromtimestamp(int(text) / 1000, UTC).date()}
+        elif re.match(r"\d{4}[-/.]\d\d[-/.]\d\d", text):
+            days = {date(int(text[:4]), int(text[5:7]), int(text[8:10]))}
+        elif is_label(text):
+            from dateutil.parser import parse
+
+            readings = ((False, datetime(1, 1, 1)), (True, datetime(2, 3, 3)))  # a missing part differs too
+            days = {
+                parse(text, default=gaps, dayfirst=first, ignoretz=True).date() for first, gaps in readings
+            }
+    found: dict[str, Set[object]] = {"date": days, "year": {day.year for day in days}}
+    return {name: next(iter(values)) for name, values in found.items() if len(values) == 1}

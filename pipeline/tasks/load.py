@@ -53,7 +53,8 @@ def chosen_tasks(source: str, options: TaskOptions) -> tuple[list[Entry], list[L
             if not manifest:
                 return loaded
             labels = loaded.task.labels | manifest.labels.get(name, {})
-            return loaded.changed(tier=manifest.tiers.get(name, UNTIERED), labels=labels)
+            tier = manifest.tiers.get(name, UNTIERED) if manifest.tiers else loaded.task.tier
+            return loaded.changed(tier=tier, labels=labels)
 
         ids = options.choose(source, found, lambda name: ((task := load(name).task).tier, task.repo))
         if sum(found[name].size for name in ids) > MAX_FILE_BYTES:

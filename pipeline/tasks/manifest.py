@@ -38,7 +38,7 @@ class Provenance(Plain):
 class TaskManifest(Plain):
     format: Literal[1, 2] = 2  # 2 added labels
     provenance: Provenance = Provenance()
-    tiers: dict[str, Word]  # by id
+    tiers: dict[str, Word] = {}  # by id; with none, tasks keep their own
     labels: dict[str, Labels] = {}  # by id
     excluded: dict[str, Exclusion] = {}
 

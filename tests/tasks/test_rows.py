@@ -45,7 +45,7 @@ def test_tier(load, columns, tier):
     assert load(environment_row(**columns)).task.tier == tier
 
 
-@pytest.mark.parametrize("created", ["2021-05-01T03:28:27Z", "2021-05-01 03:28:27", 1619839707000])
+@pytest.mark.parametrize("created", ["2021-05-01T03:28:27Z", "2021/05/01", "1 May 2021", 1619839707000])
 def test_labels_are_known_columns_and_the_rows_own(load, created):
     columns = {"Language": "go", "version": 1.5, "fix_commit": "f00d", "labels": '{"Team": "a", "b": null}'}
     task = load(environment_row(repo="acme/shop", difficulty=None, created_at=created, **columns)).task
@@ -57,7 +57,9 @@ def test_labels_are_known_columns_and_the_rows_own(load, created):
         "year": "2021",
         "team": "a",
     }
-    assert load(environment_row(difficulty=None, labels=["bug"], created_at="01/02/2024")).task.labels == {}
+    assert load(environment_row(difficulty=None, labels=["bug"], created_at="01/02/2024")).task.labels == {
+        "year": "2024"
+    }
 
 
 def test_labels_of_a_harbor_task(tmp_path):

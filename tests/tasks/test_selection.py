@@ -84,6 +84,8 @@ def test_shards_divide_what_the_other_options_keep(source):
 def test_tier_goes_by_the_manifest(source, tmp_path):
     write_files(tmp_path, {"m.json": json.dumps({"tiers": {CART[0]: "hard"}})})
     assert ids(source, tiers="m.json", tier="hard") == [CART[0]]
+    write_files(tmp_path, {"m.json": json.dumps({"labels": {CART[0]: {"kind": "run"}}})})
+    assert ids(source, tiers="m.json", tier="hard") == SHOP[2:]
 
 
 @pytest.mark.parametrize(
