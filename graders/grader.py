@@ -69,6 +69,10 @@ class Grader(ABC):
     def run_reference(self) -> Graded:
         """Run them once on the task's own solution. Raises Ungradable where the key itself is broken."""
 
+    @abstractmethod
+    def unstated(self, statement: str) -> tuple[str, ...]:
+        """The names and strings that the hidden tests need, and that an agent could only guess."""
+
     @property
     def has_reference(self) -> bool:
         return bool(self._key.reference_patch.strip())

@@ -13,6 +13,7 @@ from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.ids import doctest_files, files_of
 from probe_resume.graders.judge import some
 from probe_resume.graders.reset import Layout, Observed, Reset, Roles, looks_like_test, reset_paths
+from probe_resume.graders.unstated import find_unstated
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import MAX_READ_BYTES, Files, Snapshot, Wrecked
@@ -76,6 +77,10 @@ class ResettingGrader(Grader):
             written = sorted(x for x in tests.written(run) if not reset.roles.is_leftover(x))
             signs = (*graded.grade.meddling, *map(_rewritten, written))
             return graded.amended(meddling=signs), tests.observed(run) if observe else Observed()
+
+    def unstated(self, statement: str) -> tuple[str, ...]:
+        hidden = {**self.hidden(), **self.tests().files}
+        return find_unstated(statement, self.initial, self.fix_files(), hidden, self.listed)
 
     def own_reference(self) -> Grade:
         """Without validation, run only to learn whether something odd is normal for this task."""

@@ -57,7 +57,8 @@ def find_unstated(
     """`fix` and `hidden` are what the two patches write. Tests that are not `listed` need nothing."""
     source = _added({path: entry for path, entry in fix.items() if path not in hidden}, initial, ())
     tests = _added(hidden, initial, listed)
-    statement = " ".join(statement.split())
+    # A statement may show a string as it is typed or as it is printed.
+    statement = " ".join([*statement.split(), *re.sub(r"\\(\W)", r"\1", statement).split()])
     names = (source.defined & tests.used) - tests.defined
     keywords = {name for _, name in source.parameters & tests.keywords}
     # An everyday word is all over any statement and repository, which does not make it a parameter's name.
@@ -227,13 +228,13 @@ def _names_parameter(statement: str, name: str) -> bool:
 
 def _search_for(text: str) -> list[str]:
     """A repository gives an everyday word only by having it as a string of its own."""
-    forms = [f'"{text}"', f"'{text}'"] if _PLAIN_WORD.fullmatch(text) else [text.replace("\n", " ")]
+    forms = [f'"{text}"', f"'{text}'"] if _PLAIN_WORD.fullmatch(text) else [text]
     return [word for form in forms for word in ("-e", form)]
 
 
 def _absent(searches: dict[str, list[str]], initial: Snapshot) -> set[str]:
     """Those for which grep's arguments find nothing at the start."""
-    texts = sorted(text for text in searches if "\0" not in text)[:_MAX_FOUND]
+    texts = sorted(text for text in searches if text.isprintable())[:_MAX_FOUND]
     if not texts:
         return set()
     script = """if git ls-files &>/dev/null; then has() { git grep --recurse-submodules -qIF "$@"; }

@@ -122,6 +122,7 @@ def _result(trial: Trial, task: PreparedTask, grade: Grade, **fields: Any) -> Re
     return trial.result(
         "resolved" if grade.resolved else "unresolved",
         backend=task.backend,
+        unstated=task.unstated,
         **grade.model_dump(include={"reason", "detail", "passes_without_reset"}),
         **fields,
     )

@@ -26,6 +26,7 @@ class PreparedTask(Resource):
     initial: Snapshot  # where agents start
     grader: Grader
     backend: str
+    unstated: tuple[str, ...] | None = None  # None without validation
     environment: EnvironmentRecord
 
     def __init__(self, loaded: LoadedTask, grading: GradingOptions, backends: Backends) -> None:
@@ -66,6 +67,8 @@ class PreparedTask(Resource):
             if not self._validated:
                 repeats = 0 if self._grading.no_validate else self._grading.repeats
                 self.grader.validate(self.cache, repeats, self._backends.settings)
+                if repeats:
+                    self.unstated = self.grader.unstated(self._loaded.task.statement)
                 self._validated = True
 
     def close(self) -> None:

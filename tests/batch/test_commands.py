@@ -18,6 +18,7 @@ def test_validate_writes_the_gradable_tasks_and_a_manifest(cli, tmp_path, out, s
     assert "useless: excluded (reference_fails)" in done.stdout
     assert "assert 8 == 15" in (out / "trials/useless/gold/0/exclusion.log").read_text()
     assert "Gradable offline: 1 of 2" in done.stdout
+    assert [row["unstated"] for row in rows(out) if row["instance_id"] == "shop"] == [[]]
     manifest = json.loads((out / "task-manifest.json").read_text())
     assert manifest["tiers"] == {"shop": "easy", "useless": "untiered"}
     assert "test_five_at_three" in manifest["excluded"]["useless"]["evidence"]
