@@ -56,7 +56,7 @@ _PARTS = (
 )
 _BLOCKS = (
     *("text", "image", "document", "thinking", "redacted_thinking"),
-    *("tool_use", "tool_result", "tool_reference"),
+    *("tool_use", "tool_result", "tool_reference", "tool_addition", "tool_removal"),
 )
 _POINTERS = ("url", "urls", "uri", "file_id", "file_ids", "images")  # how the names of such fields end
 
@@ -81,8 +81,7 @@ def screen(api: ApiName, given: Json, headers: Mapping[str, str]) -> Screened:
     if isinstance(body.get("input"), str):
         body["input"] = [{"role": "user", "content": body["input"]}]
     items = body[APIS[api].conversation]
-    if not (items and isinstance(items, list) and isinstance(body.get("instructions") or "", str)):
-        raise ValueError("the conversation must be a list, and the instructions text")
+    _check_shape(api, body)
     for item in items:
         _check_item(api, item)
         _drop_hosted_tools(api, item, dropped)
@@ -112,6 +111,20 @@ def screen(api: ApiName, given: Json, headers: Mapping[str, str]) -> Screened:
     return Screened(body, dropped)
 
 
+def _check_shape(api: ApiName, body: Json) -> None:
+    """As far as the client reads a request, to set the run's effort and cache marks."""
+    items = body[APIS[api].conversation]
+    if not (items and isinstance(items, list) and isinstance(body.get("instructions") or "", str)):
+        raise ValueError("the conversation must be a list, and the instructions text")
+    if api != "responses" and not all("role" in item for item in items):
+        raise ValueError("each message must have a role")
+    for name, kind in (("thinking", dict), ("output_config", dict), ("reasoning", dict), ("max_tokens", int)):
+        if body.get(name) is None:
+            body.pop(name, None)
+        elif not isinstance(body[name], kind):
+            raise ValueError(f"`{name}` is of the wrong type")
+
+
 def _drop_hosted_tools(api: ApiName, holder: Json, dropped: set[str]) -> None:
     if "tools" not in holder:
         return
@@ -138,13 +151,15 @@ def _check_blocks(content: Any) -> None:
             raise Forbidden(f"content of type {block['type']} cannot pass")
         if (source := block.get("source")) and source["type"] not in ("base64", "text"):
             raise Forbidden(f"a source of type {source['type']} would have the provider fetch something")
+        if "tool" in block and block["tool"]["type"] != "tool_reference":
+            raise Forbidden("a tool can be defined only under `tools`")
         _check_blocks(block.get("content"))
         _check_inline({name: value for name, value in block.items() if name not in ("input", "content")})
 
 
 def _check_item(api: ApiName, item: Json) -> None:
     if api == "messages":
-        _check_blocks(item["content"])
+        _check_blocks(item.get("content"))
         _check_inline({name: value for name, value in item.items() if name != "content"})
         return
     kind = item.get("type") or ("message" if "role" in item else "item_reference")

@@ -84,13 +84,12 @@ class MeteredModel:
 
     def forward(self, api: ApiName, body: wire.Json, meter: Meter, agent: Agent) -> Answer:
         client = cast(HttpClient, self._client)  # a command-line agent is refused any other
-        # Where the agent has the server edit or compact its context, the count may rightly fall.
-        counted = (
-            [] if body.get("context_management") else list(faults.texts_in(body[APIS[api].conversation]))
-        )
+        # Where the agent has the server clear old output, the count may rightly fall.
+        edits = (body.get("context_management") or {}).get("edits", [])
+        is_edited = any(not edit["type"].startswith("clear_thinking") for edit in edits)
         request = _Request(
             lambda timeout: client.forward(api, body, timeout),
-            counted,
+            [] if is_edited else list(faults.texts_in(body[APIS[api].conversation])),
             body.get("tools") or [],
             own=True,
             may_be_silent=api == "messages",  # Claude ends some turns with no word after a tool's result

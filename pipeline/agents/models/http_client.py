@@ -70,6 +70,8 @@ class HttpClient:
         options = self._settings.options if (api == "messages") == (self._api == "messages") else {}
         body = dict(body)
         headers = body.pop("extra_headers", {})
+        if isinstance(thinking := body.get("thinking"), dict) and thinking.get("display") == "omitted":
+            body["thinking"] = thinking | {"display": "summarized"}  # it costs the same, and can be recorded
         body |= {name: value for name, value in options.items() if name != "stream"}
         return self._exchange(lambda: (api, body), headers, timeout)
 

@@ -69,6 +69,9 @@ def with_effort(body: Json, effort: Effort | None, by_budget: bool) -> Json:
     if effort is None:
         return body
     config = {name: value for name, value in body.pop("output_config", {}).items() if name != "effort"}
+    # A system message may change the effort from there on.
+    turns = [{name: turn[name] for name in turn if name != "output_config"} for turn in body["messages"]]
+    body["messages"] = [turn for turn in turns if turn.get("content") or turn["role"] != "system"]
     budget = min(THINKING_BUDGETS.get(effort, 0), body["max_tokens"] - 1)
     if effort == "none" or (by_budget and budget < LEAST_BUDGET):
         body["thinking"] = {"type": "disabled"}
@@ -83,7 +86,7 @@ def with_effort(body: Json, effort: Effort | None, by_budget: bool) -> Json:
 
 def with_cache_marks(body: Json) -> Json:
     turns = wire.with_cache_marks(
-        body["messages"], lambda turn: turn | {"content": wire.marked(turn["content"])}
+        body["messages"], lambda turn: turn | {"content": wire.marked(turn.get("content"))}
     )
     # The tools and the system prompt are the same in every trial, so they get a mark of their own.
     return (

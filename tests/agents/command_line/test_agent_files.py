@@ -35,7 +35,7 @@ def agent(tmp_path):
         (COMMANDS.replace("$task", "{task}"), '`start` must use "$task"'),
         (COMMANDS.replace("$feedback", "$task"), '`resume` must use "$feedback"'),
         (COMMANDS.replace('$task"', "$task"), "not valid bash"),
-        (COMMANDS + "#" * 2**20, "over 1048576 bytes"),
+        (COMMANDS + "#" * 2**20, "over the limit of 1 MiB"),
     ],
     ids=lambda value: value[-30:],
 )
@@ -131,4 +131,4 @@ def test_a_run_uses_the_agents_requirements_and_notices_a_changed_file(agent, cl
         assert json.loads((tmp_path / "run/results.jsonl").read_text())["outcome"] == "resolved"
         (tmp_path / "own/mend.sh").write_text("true")
         refused = cli(*run, cwd=tmp_path)
-    assert refused.returncode == 2 and "--agent" in refused.stderr
+    assert refused.returncode == 2 and "the agent has changed" in refused.stderr

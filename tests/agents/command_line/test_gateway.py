@@ -1,6 +1,7 @@
 """The host's half alone, but for the first test: whatever arrives from the sandbox is only a Request."""
 
 import json
+import re
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from probe_resume.pipeline.agents.command_line.link import Request
 from probe_resume.pipeline.agents.command_line.recorder import Recorder
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.meter import Meter, OutOfMoney
+from probe_resume.pipeline.agents.models import client
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.journal import Journaled
 from probe_resume.pipeline.agents.models.scripted import Raw, Refuse, Say, ScriptedServer, api_error, in_order
@@ -23,7 +25,7 @@ from probe_resume.pipeline.core.errors import BatchStopped
 from support.arms import output_in
 
 KEY = "sk-canary-5e1f0c77a2"
-CHAT, RESPONSES = "/v1/chat/completions", "/v1/responses"
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages?beta=true"
 HELLO = [{"role": "user", "content": "Hello."}]
 BASH = {"type": "function", "name": "bash", "parameters": {"properties": {"url": {"type": "string"}}}}
 ELSEWHERE = "http://elsewhere.invalid/"
@@ -71,9 +73,9 @@ def open_gateway(tmp_path, monkeypatch):
                 TrialContext("", "/", settings, models, meter, transcript), Recorder(transcript)
             )
 
-            def send(path, body, method="POST"):
+            def send(path, body, method="POST", headers=()):
                 content = body if isinstance(body, bytes) else json.dumps(body).encode()
-                return gateway.answer(Request(method=method, path=path, body=content))
+                return gateway.answer(Request(method=method, path=path, body=content, headers=dict(headers)))
 
             return SimpleNamespace(send=send, requests=server.requests, meter=meter, events=transcript.events)
 
@@ -199,6 +201,97 @@ def test_what_the_provider_would_fetch_or_cannot_be_read_is_refused(open_gateway
     response = gateway.send(RESPONSES if isinstance(body, dict) and "input" in body else CHAT, body)
     assert (response.status, json.loads(response.body)["error"]["code"]) == (400, "refused_by_gateway")
     assert not gateway.requests
+
+
+def test_messages_pass_with_their_version_and_without_the_providers_tools(open_gateway):
+    gateway = open_gateway(effort="high")
+    own = [{"name": "Bash", "input_schema": {}}, {"type": "text_editor_20250728", "name": "edit"}]
+    kinds = (
+        "web_search_20250305",
+        "web_fetch_20250910",
+        "code_execution_20250825",
+        "mcp_toolset",
+        "new",
+        None,
+    )
+    body = {
+        "messages": [*HELLO, {"role": "system", "content": "Be quick.", "output_config": {"effort": "low"}}],
+        "max_tokens": 5000,
+        "tools": [*({"type": kind, "name": "hosted"} for kind in kinds), *own],
+        "mcp_servers": [{"type": "url", "url": ELSEWHERE}],
+        "fallbacks": [{"model": "theirs"}],
+        "extra_headers": {"smuggled": "yes"},
+        "context_management": {"edits": [{"type": "compact_20260112"}]},
+    }
+    headers = {"anthropic-version": "2023-06-01", "anthropic-beta": "a\r\nsmuggled: yes", "smuggled": "yes"}
+    assert gateway.send(MESSAGES, body, headers=headers).status == 200
+    [sent] = gateway.requests
+    assert sent.body.keys() == {"model", "messages", "max_tokens", "tools", "thinking", "output_config"}
+    assert sent.body["tools"] == own and "low" not in str(sent.body) and "cache_control" in str(sent.body)
+    assert sent.headers["anthropic-version"] == "2023-06-01" and "smuggled" not in str(sent.headers)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(
+            {"messages": showing(block)}
+            for source in ({"type": "url", "url": ELSEWHERE}, {"type": "file", "file_id": "file_1"})
+            for block in (
+                {"type": "image", "source": source},
+                {
+                    "type": "tool_result",
+                    "tool_use_id": "a",
+                    "content": [{"type": "document", "source": source}],
+                },
+                {
+                    "type": "document",
+                    "source": {"type": "content", "content": [{"type": "image", "source": source}]},
+                },
+            )
+        ),
+        {"messages": showing({"type": "server_tool_use", "name": "web_fetch", "input": {"url": ELSEWHERE}})},
+        {"messages": showing({"type": "container_upload", "file_id": "file_1"})},
+        {
+            "messages": showing(
+                {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {}}}
+            )
+        },
+        {"messages": HELLO, "system": [{"type": "image", "source": {"type": "url", "url": ELSEWHERE}}]},
+        {"messages": HELLO, "container": "container_1"},
+        {"messages": HELLO, "max_tokens": "many"},
+        {"messages": [{"content": "Hello."}]},
+    ],
+    ids=lambda body: str(body)[-70:],
+)
+def test_what_anthropic_would_fetch_is_refused(open_gateway, body):
+    gateway = open_gateway()
+    assert gateway.send(MESSAGES, body).status == 400 and not gateway.requests
+
+
+def test_shortened_output_stays_short_and_the_thinking_after_it_goes(open_gateway):
+    def turn(number):
+        call = {"type": "tool_use", "id": f"t{number}", "name": "WebFetch", "input": {"url": ELSEWHERE}}
+        thought = {"type": "thinking", "thinking": "", "signature": f"s{number}"}
+        result = {"type": "tool_result", "tool_use_id": f"t{number}", "content": str(number) * 5000}
+        return [{"role": "assistant", "content": [thought, call]}, *showing(result)]
+
+    gateway = open_gateway(in_order(Raw(413), Say("a"), Say("b")))
+    for turns in (2, 3):
+        history = [message for number in range(turns) for message in turn(number)]
+        assert gateway.send(MESSAGES, {"messages": HELLO + history}).status == 200
+    _, retried, later = gateway.requests
+    assert later.messages[:5] == retried.messages and len(retried.messages[2].text) <= 240
+    assert re.findall(r"'s\d'", str(later.body)) == ["'s2'"]
+
+
+def test_claude_may_end_its_turn_in_silence_unless_it_is_silent_to_everything(open_gateway, monkeypatch):
+    monkeypatch.setattr(client, "FIRST_DELAY", 0.005)
+    meant = open_gateway(
+        lambda asked: [] if asked.messages[0].text == "Hello." else Say("OK"), api="messages"
+    )
+    assert meant.send(MESSAGES, {"messages": HELLO}).status == 200
+    assert open_gateway(lambda _: [], api="messages").send(MESSAGES, {"messages": HELLO * 2}).status == 400
 
 
 def test_an_inline_image_and_an_address_in_text_pass(open_gateway):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from probe_resume.pipeline.agents.models.scripted import Raw, Say, api_error
+from probe_resume.pipeline.agents.models.scripted import Delay, Raw, Say, api_error
 from probe_resume.pipeline.core.errors import HarnessFault
 from support.arms import SUBMIT, bash
 
@@ -64,3 +64,15 @@ def test_what_shortening_does_not_cure_is_an_error(run, fault, turn, requests):
     with pytest.raises(HarnessFault, match=f"HTTP {fault.status}"):
         run(fault, lambda asked, done: done == turn and not refused.append(asked))
     assert requests in (None, len(refused))
+
+
+@pytest.mark.slow
+def test_an_agent_that_gives_up_on_a_slow_provider_is_not_scored(play, python_agent):
+    agent = python_agent("""
+import socket
+ask()
+socket.setdefaulttimeout(0.2)
+ask()
+""")
+    with pytest.raises(HarnessFault, match="gave up waiting"):
+        play(agent, [Say("First."), Delay(3, Say("Late."))])
