@@ -1,7 +1,7 @@
 """`prepare`, `validate`, `run`, `grade` and `regrade`. Each plans its trials, and all run them alike."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,17 +84,17 @@ def grade(source: str, predictions: str, out: Path, options: GradeOptions) -> Ba
 
     source, tasks = _load(source, options, out)
     grading = options.part(GradingOptions)
-    patches: dict[tuple[str, str], bytes | None] = {(each.task.instance_id, GOLD): None for each in tasks}
-    if predictions != GOLD:
-        found = load_predictions(user_path(predictions), tasks, options.narrows)
-        patches = {(each.instance_id, each.model): each.patch for each in found}
-    models = dict.fromkeys(model for _, model in patches)
+    found: Mapping[str, Mapping[str, bytes | None]]
+    if predictions == GOLD:
+        found = {GOLD: {each.task.instance_id: None for each in tasks}}
+    else:
+        found = load_predictions(user_path(predictions), tasks, options)
     trials, missing, hashes = [], [], dict[str, dict[str, str]]()
     for loaded in tasks:
         name = loaded.task.instance_id
-        for model in models:
-            trial = Trial(loaded, grading, model, patch=patches.get((name, model)))
-            if (name, model) in patches:
+        for model, patches in found.items():
+            trial = Trial(loaded, grading, model, patch=patches.get(name))
+            if name in patches:
                 trials.append(trial)
                 hashes.setdefault(name, {})[model] = digest(trial.patch)
             elif not options.only_predicted:

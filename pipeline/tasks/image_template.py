@@ -16,6 +16,8 @@ _REFERENCE = re.compile(r"(?:(?:[^/]*[.:][^/]*|localhost)/)?([^:@]*)(?::([^@]*))
 
 
 def checked_template(template: str) -> str:
+    if not template.strip():
+        raise ValueError("it is empty")
     for _, name, spec, conversion in Formatter().parse(template):
         if name is not None and (name not in _NAMES or spec or conversion):
             raise ValueError(f"its fields can be {FIELDS}")

@@ -4,17 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.tasks.columns import Bytes, Columns, Word, is_blank
 from probe_resume.pipeline.tasks.files import by_column, read_rows, stem
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.selection import suggestion
-
-
-class Prediction(Plain):
-    instance_id: str
-    model: str
-    patch: bytes
+from probe_resume.pipeline.tasks.selection import Selection, suggestion
 
 
 class _Row(Columns):
@@ -25,10 +18,16 @@ class _Row(Columns):
     model: Word | None = None
 
 
-def load_predictions(path: Path, tasks: Sequence[LoadedTask], narrowed: bool = False) -> list[Prediction]:
-    """One for each task and model in the file. With `narrowed`, rows of other tasks are passed over."""
+def load_predictions(
+    path: Path, tasks: Sequence[LoadedTask], selection: Selection
+) -> dict[str, dict[str, bytes]]:
+    """Patches, by model and task. Where `selection` leaves tasks out, rows of other tasks are passed over.
+
+    Their models stay, or shards would add up to a better rate than the whole.
+    """
     known = {loaded.task.instance_id for loaded in tasks}
-    found: dict[tuple[str, str], tuple[str, Prediction]] = {}
+    found: dict[str, dict[str, bytes]] = {}
+    places: dict[tuple[str, str], str] = {}
     places_by_naming: dict[bool, str] = {}
     for place, cells in read_rows(path):
         if all(map(is_blank, cells.values())):
@@ -46,22 +45,21 @@ def load_predictions(path: Path, tasks: Sequence[LoadedTask], narrowed: bool = F
                 f"{places_by_naming[False]}: no `model_name_or_path`, though other rows have one"
             )
         name, model = row.instance_id, named or stem(path)
-        if narrowed and name not in known:
+        patches = found.setdefault(model, {})
+        if selection.narrows and name not in known:
             continue
         if name not in known:
             raise InputError(
                 f"{place}: no task has the id {name!r}.{suggestion(name, known)} "
                 "To grade only some of the file, name those tasks with --only."
             )
-        prediction = Prediction(instance_id=name, model=model, patch=row.model_patch)
-        first_place, first = found.setdefault((name, model), (place, prediction))
-        if not first.patch.strip():  # an agent that failed and was run again
-            found[name, model] = place, prediction
-        elif first is not prediction and prediction.patch.strip():
+        if not patches.get(name, b"").strip():  # an empty one is from an agent that failed and was run again
+            patches[name], places[name, model] = row.model_patch, place
+        elif row.model_patch.strip():
             raise InputError(
-                f"{place}: duplicate prediction of {model!r} for {name!r}, also at {first_place}. "
+                f"{place}: duplicate prediction of {model!r} for {name!r}, also at {places[name, model]}. "
                 "Keep one, or give them different model names."
             )
-    if not found:
-        raise InputError(f"{path}: holds no predictions{' for the chosen tasks' if narrowed else ''}")
-    return [prediction for _, prediction in found.values()]
+    if not (places or (found and selection.shard)):
+        raise InputError(f"{path}: holds no predictions{' for the chosen tasks' if found else ''}")
+    return found

@@ -20,8 +20,9 @@ def read(tmp_path):
 
     def read(content, only=()):
         (tmp_path / "mine.txt").write_text(content if isinstance(content, str) else json.dumps(content))
-        found = load_predictions(tmp_path / "mine.txt", load_tasks(tasks, TaskOptions(only=only)), bool(only))
-        return [(each.instance_id, each.model, each.patch) for each in found]
+        options = TaskOptions(only=only)
+        found = load_predictions(tmp_path / "mine.txt", load_tasks(tasks, options), options)
+        return [(name, model, patch) for model, patches in found.items() for name, patch in patches.items()]
 
     return read
 

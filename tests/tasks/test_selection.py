@@ -81,6 +81,13 @@ def test_shards_divide_what_the_other_options_keep(source):
     assert sorted(name for shard in shards for name in shard) == ids(source, sample=7)
 
 
+def test_a_shard_with_no_prediction_still_counts_against_the_model(source, tmp_path, cache):
+    write_rows(tmp_path / "mine.jsonl", {"instance_id": SHOP[0], "model_patch": "p"})
+    probe_resume.grade(source, "mine.jsonl", "out", limit=2, shard="2/2", cache=cache)
+    [result] = probe_resume.read_results(tmp_path / "out")
+    assert (result.instance_id, result.model, result.reason) == (SHOP[1], "mine", "no_prediction")
+
+
 def test_tier_goes_by_the_manifest(source, tmp_path):
     write_files(tmp_path, {"m.json": json.dumps({"tiers": {CART[0]: "hard"}})})
     assert ids(source, tiers="m.json", tier="hard") == [CART[0]]
@@ -108,6 +115,7 @@ def test_tier_goes_by_the_manifest(source, tmp_path):
         ({"shard": "3/2"}, "--shard: write I/N"),
         ({"limit": 0}, "--limit"),
         ({"seed": 3}, "--seed goes with --sample"),
+        ({"image_template": ""}, "it is empty"),
         ({"image_template": "{image.__class__}"}, "its fields can be"),
     ],
 )

@@ -18,8 +18,7 @@ from probe_resume.pipeline.environments.requirements import (
 from probe_resume.pipeline.environments.sources import source_layers
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment, Source
 from probe_resume.pipeline.sandbox.images.root import unpack_image
-from probe_resume.pipeline.sandbox.layers.host_tools import COMPILERS, SHELL_TOOLS, file_hash
-from probe_resume.pipeline.sandbox.layers.python_copy import copy_python
+from probe_resume.pipeline.sandbox.layers.host_tools import COMPILERS, SHELL_TOOLS, copy_python, file_hash
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH, Launch
 
