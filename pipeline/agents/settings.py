@@ -47,7 +47,8 @@ class MethodOptions(CriticOptions):
     ] = "resume"
     # Its content binds a run, and its place does not.
     agent: Annotated[
-        str | None, Option("NAME", "Another actor: mini-swe-agent, FILE.toml or module:attribute.", "noted")
+        str | None,
+        Option("NAME", "claude-code, codex, mini-swe-agent, FILE.toml or module:attribute.", "noted"),
     ] = None
     max_rounds: Annotated[PositiveInt, Option("N", "Claims in one trial.")] = 6
 
