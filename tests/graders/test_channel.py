@@ -171,7 +171,7 @@ def test_tests_that_hang_are_unresolved(grader_of):
 @pytest.mark.parametrize(
     ("python", "requirements", "options"),
     [
-        ("3.6", ("pytest==3.3.2", "attrs==17.4.0"), ""),
+        ("3.6", ("pytest==3.0.7",), ""),
         ("3.13", ("pytest==9.2.0",), "--rootdir tests"),
         ("3.11", (PYTEST, "pytest-xdist==3.6.1"), "-n 1"),
     ],

@@ -31,6 +31,8 @@ def attach(pytest: Any) -> None:
     config_class.__init__ = with_recorder
     for hook in (Recorder.pytest_runtest_call, Recorder.pytest_runtest_teardown):
         vars(hook)["pytest_impl"] = {"tryfirst": True}
+    for config in getattr(sys.modules["_pytest.config"], "_preinit", ()):  # pytest 3.0 makes one on import
+        config.pluginmanager.register(Recorder(config))
     WATCH.add("builtins", builtins, ["AssertionError"])
     WATCH.add("pytest", pytest, ["approx", "deprecated_call", "fail", "raises", "warns"])
     for module in ("python_api", "raises", "recwarn", "_code.code"):
