@@ -24,7 +24,7 @@ from probe_resume.pipeline.report.tables import (
     link,
     notes_by_tier,
 )
-from probe_resume.pipeline.report.trials import Trial, grouped, in_tier_order
+from probe_resume.pipeline.report.trials import Trial, by_label, grouped
 
 Pair = tuple[Sequence[Trial], Sequence[Trial]]  # one task's scored trials in A and in B
 
@@ -93,11 +93,9 @@ def compare_runs(
     if not pairs:
         raise InputError(f"No task was scored in both {path_a} and {path_b}, so nothing can be paired.")
 
-    def by_label(key: str) -> dict[str, Differences]:
-        groups: dict[str, list[Pair]] = {}
-        for pair in pairs.values():
-            groups.setdefault(pair[0][0].label(key), []).append(pair)
-        return {name: _differences(groups[name]) for name in in_tier_order(groups)}
+    def differences_by(key: str) -> dict[str, Differences]:
+        groups = by_label((in_a[0] for in_a, _ in pairs.values()), key)
+        return {name: _differences([pairs[trial.task] for trial in own]) for name, own in groups.items()}
 
     tier_a, tier_b = tier_by_task(a), tier_by_task(b)
     moves = [Moved(task, *(float(_rate(side, _submitted)) for side in pair)) for task, pair in pairs.items()]
@@ -114,8 +112,8 @@ def compare_runs(
         a=_side(path_a, name_a, a, len(tasks_a) - len(pairs)),
         b=_side(path_b, name_b, b, len(tasks_b) - len(pairs)),
         overall=_differences(list(pairs.values())),
-        tiers=by_label("tier"),
-        groups={key: by_label(key) for key in grouping_keys(a, by)},
+        tiers=differences_by("tier"),
+        groups={key: differences_by(key) for key in grouping_keys(a, by)},
         up=sorted((move for move in moves if move.b > move.a), key=lambda move: move.a - move.b),
         down=sorted((move for move in moves if move.b < move.a), key=lambda move: move.b - move.a),
         notes=notes,

@@ -30,7 +30,7 @@ from probe_resume.pipeline.report.critic import (
 from probe_resume.pipeline.report.figures import SCRIPTED
 from probe_resume.pipeline.report.picking import Calibration, Picks, calibration_of, picks_of
 from probe_resume.pipeline.report.rates import Rates, rates_of, tally
-from probe_resume.pipeline.report.trials import TaskCounter, Trial, grouped, in_tier_order, trial_of
+from probe_resume.pipeline.report.trials import TaskCounter, Trial, by_label, check_labels, trial_of
 from probe_resume.pipeline.runs.results import results_file
 
 MAX_HEAD_TO_HEAD = 12  # models
@@ -108,14 +108,8 @@ def tier_by_task(trials: Iterable[Trial]) -> dict[str, str]:
 
 def grouping_keys(trials: Sequence[Trial], by: Sequence[str]) -> list[str]:
     """Those asked for, and the repository where there are several."""
-    repos = {trial.repo for trial in trials} - {None}
-    known = {key for trial in trials for key in trial.labels} | {"tier"} | ({"repo"} if repos else set())
-    if unknown := [key for key in by if key not in known]:
-        raise InputError(
-            f"No task has the label {unknown[0]!r}. --by takes {', '.join(sorted(known))}, "
-            "or a label from a manifest given as --tiers."
-        )
-    return list(dict.fromkeys([*by, *["repo"] * (len(repos) > 1)]))
+    check_labels(trials, by)
+    return list(dict.fromkeys([*by, *["repo"] * (len({trial.repo for trial in trials} - {None}) > 1)]))
 
 
 def _report(arms: Mapping[str, Arm], by: Sequence[str], billed: list[Billed], notes: list[str]) -> Report:
@@ -152,19 +146,19 @@ def _summary(arm: Arm, keys: Sequence[str]) -> Summary:
     can_gain = bool(critic.probes or critic.rescued or critic.lost) and not reviewed
     overall = rates_of(trials, can_gain)
 
-    def by_label(key: str) -> dict[str, Rates]:
-        groups = grouped(trials, lambda trial: trial.label(key))
+    def rates_by(key: str) -> dict[str, Rates]:
+        groups = by_label(trials, key)
         if len(groups) == 1:
             return dict.fromkeys(groups, overall)
-        return {name: rates_of(groups[name], can_gain) for name in in_tier_order(groups)}
+        return {name: rates_of(own, can_gain) for name, own in groups.items()}
 
     disagreements = sorted((t.task, t.number, t.resolved) for t in scored if "patch_differs" in t.tags)
     return Summary(
         **vars(facts),
         can_gain=can_gain,
         overall=overall,
-        tiers=by_label("tier"),
-        groups={key: by_label(key) for key in keys},
+        tiers=rates_by("tier"),
+        groups={key: rates_by(key) for key in keys},
         excluded=overall.excluded,
         error_reasons=tally(trial.reason or "unknown" for trial in trials if trial.outcome == "error"),
         unscored_cost_usd=fsum(t.cost_usd or 0 for t in trials if not t.scored) + arm.cost_in_no_result,

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from sys import intern
 from typing import NamedTuple, TypeVar
 
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import (
     NO_PREDICTION,
     Audit,
@@ -222,6 +223,20 @@ def grouped(trials: Iterable[Trial], key: Callable[[Trial], Key]) -> dict[Key, l
     for trial in trials:
         groups[key(trial)].append(trial)
     return dict(groups)
+
+
+def by_label(trials: Iterable[Trial], key: str) -> dict[str, list[Trial]]:
+    groups = grouped(trials, lambda trial: trial.label(key))
+    return {value: groups[value] for value in in_tier_order(groups)}
+
+
+def check_labels(trials: Sequence[Trial], keys: Sequence[str]) -> None:
+    known = {"tier", *(key for trial in trials for key in trial.labels), *("repo" for t in trials if t.repo)}
+    if unknown := [key for key in keys if key not in known]:
+        raise InputError(
+            f"No task has the label {unknown[0]!r}. --by takes {', '.join(sorted(known))}, "
+            "or a label from a manifest given as --tiers."
+        )
 
 
 class TaskCounter:

@@ -15,9 +15,10 @@ from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.core.threads import on_threads
+from probe_resume.pipeline.report.trials import check_labels, trial_of
 from probe_resume.pipeline.runs.folder import STUDY, RunFolder
 from probe_resume.pipeline.runs.manifest import RunManifest, read_run_manifest
-from probe_resume.pipeline.runs.results import read_results
+from probe_resume.pipeline.runs.results import read_results, results_file
 from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored, task_folder_name
 from probe_resume.pipeline.study.examination import Examination
 from probe_resume.pipeline.study.findings import Subject
@@ -27,7 +28,7 @@ from probe_resume.pipeline.study.summary import Study, summarise
 from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import tasks_of_run
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.selection import Selection
+from probe_resume.pipeline.tasks.relabel import relabel
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTasks
@@ -54,6 +55,7 @@ def study_run(run: Path, options: StudyOptions) -> Study:
     templates = choose_templates(options.prompts, run, manifest.hashes.get("prompts"))
     plan = plan_study(as_run.agent_settings(templates), manifest.scripted, options)
     subjects = _subjects(run, manifest, plan, options)
+    check_labels([trial_of(each.result) for each in subjects], options.by)
     with RunFolder(run / STUDY) as folder:
         budget, errors = BatchBudget(folder.path, options.max_cost), {}
 
@@ -66,17 +68,20 @@ def study_run(run: Path, options: StudyOptions) -> Study:
                 "Study", [each.result.key for each in pending], Counter(), budget, folder.path
             )
             follow(_examine(pending, run, manifest, as_run, options, budget), budget, progress, record)
-        found = summarise(plan, subjects, budget.spent.cost_usd, errors)
+        found = summarise(plan, subjects, budget.spent.cost_usd, errors, options.by)
     if budget.stopped and found.unfinished:
         raise budget.stopped
     return found
 
 
-def _subjects(run: Path, manifest: RunManifest, plan: Plan, selection: Selection) -> list[Subject]:
-    scored = [result for result in read_results(run) if result.outcome in ("resolved", "unresolved")]
+def _subjects(run: Path, manifest: RunManifest, plan: Plan, options: StudyOptions) -> list[Subject]:
+    results = read_results(run)
+    if options.tiers:
+        results = relabel(options.tiers, results_file(run), results)
+    scored = [result for result in results if result.outcome in ("resolved", "unresolved")]
     about = {result.instance_id: (result.tier, result.repo) for result in scored}
     ids = set(
-        selection.choose(f"The scored trials of {run}", dict.fromkeys(sorted(about)), about.__getitem__)
+        options.choose(f"The scored trials of {run}", dict.fromkeys(sorted(about)), about.__getitem__)
         if about
         else ()
     )

@@ -1,6 +1,7 @@
 """What `study` takes. What is not given is as in the run."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, PositiveFloat
@@ -31,9 +32,11 @@ class StudyOptions(WorkerOptions, Selection, ModelOptions, PromptOptions):
         PositiveFloat | None, Option("DOLLARS", "Pause once the studies of this run have spent this much.")
     ] = None
     tasks: Annotated[str | None, Option("TASKS", "The run's tasks, if they have moved.")] = None
+    by: Annotated[Sequence[str], Option("KEY", "Also group the tasks by this label; repeatable.")] = ()
+    tiers: Annotated[Path | None, Option("FILE", "Take tiers and labels from this manifest.")] = None
 
 
-# The actor, the tiers and the sandboxes' limits are always the run's.
+# The actor and the sandboxes' limits are always the run's.
 STUDY_FLAGS = (
     StudyOptions.model_fields.keys()
     - WorkerOptions.model_fields.keys()

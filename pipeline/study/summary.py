@@ -1,9 +1,10 @@
 """A study's outcome: its finished trials, read back and counted."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import mean
 
+from probe_resume.pipeline.report.trials import by_label, trial_of
 from probe_resume.pipeline.study.figures import (
     ClaimedState,
     CriticFigures,
@@ -28,11 +29,16 @@ class Study:
     dropped: int  # claimed, and graded otherwise when rebuilt
     spent_usd: float | None  # by every study of this run
     critics: dict[str, CriticFigures]
+    groups: dict[str, dict[str, dict[str, CriticFigures]]]  # by a label's key, its value and the critic
     errors: Mapping[str, str]  # by trial
 
 
 def summarise(
-    plan: Plan, subjects: Sequence[Subject], spent_usd: float | None, errors: Mapping[str, str]
+    plan: Plan,
+    subjects: Sequence[Subject],
+    spent_usd: float | None,
+    errors: Mapping[str, str],
+    by: Sequence[str],
 ) -> Study:
     claiming = [subject for subject in subjects if subject.result.claims]
     finished = [
@@ -45,6 +51,13 @@ def summarise(
     baseline = next(iter(plan.critics))
     studied = sum(bool(rebuilt.matches) for _, rebuilt in finished)  # mcts may submit an unclaimed node
     unfinished = len(claiming) - len(finished)
+
+    def figures(tasks: Collection[str]) -> dict[str, CriticFigures]:
+        own_claimed = [state for state in claimed if state.task in tasks]
+        own_early = [state for state in early if state.task in tasks]
+        return {name: critic_figures(name, baseline, own_claimed, own_early) for name in plan.critics}
+
+    trials = [trial_of(subject.result) for subject, _ in finished]
     return Study(
         scripted=plan.scripted,
         critic_model=plan.critics[baseline].critic_model.name,
@@ -56,7 +69,11 @@ def summarise(
         passing=sum(state.resolved for state in claimed),
         dropped=sum(rebuilt.matches.count(False) for _, rebuilt in finished),
         spent_usd=spent_usd,
-        critics={name: critic_figures(name, baseline, claimed, early) for name in plan.critics},
+        critics=figures({trial.task for trial in trials}),
+        groups={
+            key: {value: figures({t.task for t in own}) for value, own in by_label(trials, key).items()}
+            for key in by
+        },
         errors=errors,
     )
 

@@ -1,6 +1,6 @@
 """A study as people read it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from probe_resume.pipeline.core.text import count
 from probe_resume.pipeline.report.figures import (
@@ -10,7 +10,7 @@ from probe_resume.pipeline.report.figures import (
     duration,
     rate_with_interval,
 )
-from probe_resume.pipeline.report.tables import Section, Table
+from probe_resume.pipeline.report.tables import Section, Table, label_title
 from probe_resume.pipeline.study.figures import CriticFigures
 from probe_resume.pipeline.study.paths import DEPTHS
 from probe_resume.pipeline.study.summary import Study
@@ -21,6 +21,7 @@ def study_section(study: Study) -> Section:
     if study.unfinished:
         notes.append(f"Incomplete: the figures leave out {count(study.unfinished, 'unfinished trial')}.")
     tables = [_claimed(study), _ranking(study)] if study.continuations else [_claimed(study)]
+    tables += [_by_label(key, groups) for key, groups in study.groups.items()]
     return Section(f"Critic model: {study.critic_model}", notes, tables)
 
 
@@ -49,6 +50,18 @@ def _claimed(study: Study) -> Table:
         )
     cells = [[name, *map(cell, study.critics.values())] for name, cell in rows.items()]
     return Table("At claimed states", ["", *study.critics], cells, notes)
+
+
+def _by_label(key: str, groups: Mapping[str, Mapping[str, CriticFigures]]) -> Table:
+    rows = [
+        [value, name, f"{critic.judged:,}"]
+        + [rate_with_interval(rate) for rate in (critic.accuracy, critic.false_accept, critic.false_reject)]
+        for value, critics in groups.items()
+        for name, critic in critics.items()
+    ]
+    noun = label_title(key)
+    header = [noun.capitalize(), "Critic", "States", "Accuracy", "False accepts", "False rejects"]
+    return Table(f"At claimed states, by {noun}", header, rows, words=(0, 1))
 
 
 def _ranking(study: Study) -> Table:

@@ -111,6 +111,13 @@ def test_the_command_judges_critics_without_calling_the_actor(cli, run):
     assert again.returncode == 0, again.stderr
     assert re.search(r"False accepts +100\.0% \[.*\] +0\.0% \[", again.stdout)
 
+    task = json.loads((run / "results.jsonl").read_text().splitlines()[0])["instance_id"]
+    (labels := run / "labels.json").write_text(
+        json.dumps({"tiers": {}, "labels": {task: {"verifier": "run"}}})
+    )
+    grouped = cli("study", run, *flags, "--tiers", labels, "--by", "verifier")
+    assert re.search(r"run +traj +2 +50\.0% .*\nrun +act\+s0 +2 +100\.0%", grouped.stdout), grouped.stderr
+
 
 def test_unfinished_states_are_ranked_against_continuations(run, study):
     requests = []
@@ -224,6 +231,7 @@ def edit_manifest(run, old, new):
             {"continuations": 1},
             "more --trials",
         ),
+        (None, {"by": ["verifier"]}, "No task has the label"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_spent(run, study, damage, options, words):

@@ -22,6 +22,7 @@ const isShared = (task) => data.models.every(([name]) => rate(name, task) !== un
 
 let state = new URLSearchParams();
 let pagesMissing = false;
+let leftAt = 0; // how far down the report was when a trial's page took its place
 
 function element(tag, text = "", className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
@@ -183,11 +184,14 @@ function readAddress() {
   const trial = state.get("trial");
   const isOpen = Object.hasOwn(data.pages?.embedded ?? {}, trial);
   for (const key of ["trial", "tasks"]) state.delete(key);
+  const wasOpen = byId("report").hidden;
+  if (!wasOpen) leftAt = scrollY;
   byId("report").hidden = isOpen;
   byId("trial").hidden = !isOpen;
   byId("trial").replaceChildren();
   if (isOpen) drawTrial(trial);
   else drawTable();
+  if (wasOpen && !isOpen) scrollTo(0, leftAt);
 }
 
 function change(values) {
