@@ -16,7 +16,7 @@ from unidiff import PatchSet, UnidiffParseError
 from probe_resume.graders.answer_key import REMOVED_TESTS_REF
 from probe_resume.graders.ids import files_of
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.tasks.columns import Bytes, Statement
+from probe_resume.pipeline.tasks.columns import Bytes, Statement, Word
 from probe_resume.pipeline.tasks.files import Row
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.tasks.rows import CONDA, ListedRow, testbed
@@ -47,6 +47,7 @@ _OPPOSITE = {"+": "-", "-": "+", " ": " "}
 class _Row(ListedRow):
     problem_statement: Statement = ""  # many published rows have none
     test_patch: Bytes = b""
+    test_command: Word | None = None  # not in published rows
 
 
 def is_smith(columns: Row) -> bool:
@@ -63,7 +64,7 @@ def smith_task(place: str, cells: Row, folder: Path) -> LoadedTask:
         tuple(x.removeprefix("../dev/") for x in ids) for ids in (row.fail_to_pass, row.pass_to_pass)
     )
     row = row.model_copy(update={"repo": repo, "fail_to_pass": targets, "pass_to_pass": kept})
-    shell, command = "\n".join(CONDA), _test_command(repo, targets + kept)
+    shell, command = "\n".join(CONDA), row.test_command or _test_command(repo, targets + kept)
     if not (command and row.problem_statement):
         why = (
             "It has no problem statement."
@@ -87,7 +88,8 @@ def smith_task(place: str, cells: Row, folder: Path) -> LoadedTask:
         bug=base64.b64encode(row.patch.removesuffix(b"\n") + b"\n").decode(),
         removed=shlex.join(removed),
     )
-    key = row.key(command=command, parser="parse_log_unittest" if repo in _UNITTEST else "parse_log_pytest")
+    parser = row.log_parser or ("parse_log_unittest" if repo in _UNITTEST else "parse_log_pytest")
+    key = row.key(command=command, parser=parser)
     fix = "".join(_reversed(bug)).encode(errors="surrogateescape")
     return LoadedTask(
         task=row.task(testbed(folder, image, shell, start)),

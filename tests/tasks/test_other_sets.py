@@ -78,6 +78,7 @@ def test_smith(load):
     assert loaded.key.reference_patch.endswith(b"-vat = 20\n+vat = 2\n")
     assert loaded.key.test_command.endswith("--verbose tests/test_cart.py tests/test_shop.py")
     assert loaded.key.removed_tests == ("tests/test_shop.py",)
+    assert load(**SMITH, test_command="make check").key.test_command == "make check"
 
 
 TEXTS = st.lists(st.sampled_from(["a\n", "b\r\n", "-- c\n", "\n", "\x0c\n", "d"]), max_size=9).map("".join)
