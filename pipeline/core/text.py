@@ -50,7 +50,14 @@ def clip(text: str, length: int) -> str:
         return text
     mark = "\n[... shortened ...]\n"
     kept = max(0, length - len(mark)) // 2
-    return text[:kept] + mark + text[len(text) - kept :]
+    head, tail = whole_lines(text[:kept], text[len(text) - kept :])
+    return head.removesuffix("\n") + mark + tail
+
+
+def whole_lines(head: str, tail: str) -> tuple[str, str]:
+    """The two ends of a text, without the lines that the gap cuts. A line that is most of an end stays."""
+    end, start = head.rfind("\n") + 1, tail.find("\n") + 1
+    return head[:end] if end > len(head) // 2 else head, tail[start:] if start <= len(tail) // 2 else tail
 
 
 def visible(text: str) -> str:

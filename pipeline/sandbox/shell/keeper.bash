@@ -4,29 +4,49 @@
 exec 2>/dev/null
 set -m  # otherwise the worker and all its children would ignore SIGINT
 
-kill_what_the_command_started() {
-    local before pass path pid stat top found
+find_what_the_command_started() {
+    local before path pid stat top
+    local -a parent=()
     read -r before </dev/shm/.shell-before
+    for path in /proc/[0-9]*; do
+        stat=
+        read -r -d '' stat <"$path/stat"
+        set -- ${stat##*) }
+        [[ $1 && $1 != Z ]] && parent[${path#/proc/}]=$2
+    done
+    started=()
+    for pid in "${!parent[@]}"; do
+        ((pid == 1 || pid == worker)) && continue
+        top=$pid
+        while ((parent[top] > 1 && parent[top] != worker)); do top=${parent[top]}; done
+        [[ " $before " == *" /proc/$top "* ]] || started+=("$pid")  # else an earlier background job's
+    done
+    ((${#started[@]}))
+}
+kill_what_the_command_started() {
+    local pass
     for pass in {1..50}; do
-        local -a parent=()
-        for path in /proc/[0-9]*; do
-            stat=
-            read -r -d '' stat <"$path/stat"
-            set -- ${stat##*) }
-            [[ $1 && $1 != Z ]] && parent[${path#/proc/}]=$2
-        done
-        found=
-        for pid in "${!parent[@]}"; do
-            ((pid == 1 || pid == worker)) && continue
-            top=$pid
-            while ((parent[top] > 1 && parent[top] != worker)); do top=${parent[top]}; done
-            [[ " $before " == *" /proc/$top "* ]] && continue  # an earlier background job's
-            kill -KILL "$pid" && found=1
-        done
-        [[ $found ]] || break
+        find_what_the_command_started && kill -KILL "${started[@]}" || break
     done
 }
-trap 'kill -USR1 $worker; kill_what_the_command_started; printf "\0stopped\0"' USR1
+# Output may wait in a program's buffer, or in a `tail` that it is piped to. So programs are interrupted,
+# and those that read from others are left to reach the end. Shells are killed, so that scripts end here.
+let_output_drain() {
+    local pid other name until=$((SECONDS + 2))
+    local -a programs=() shells=()
+    find_what_the_command_started && ((${#started[@]} <= 64)) || return
+    for pid in "${started[@]}"; do
+        for other in "${started[@]}"; do
+            [[ -p /proc/$pid/fd/0 && /proc/$pid/fd/0 -ef /proc/$other/fd/1 ]] && continue 2
+        done
+        read -r name </proc/$pid/comm
+        if [[ $name =~ ^(exe|bash|sh|dash)$ ]]; then shells+=("$pid"); else programs+=("$pid"); fi
+    done
+    kill -KILL "${shells[@]}"
+    kill -INT "${programs[@]}"
+    while ((SECONDS < until)) && find_what_the_command_started; do :; done
+}
+trap 'kill -USR1 $worker; let_output_drain; kill_what_the_command_started; printf "\0stopped\0"' USR1
 trap 'kill -KILL $worker; kill_what_the_command_started' USR2
 
 # The host sends a blank line before each real one, so anything else is the rest of a dead worker's input.

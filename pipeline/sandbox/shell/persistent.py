@@ -6,13 +6,14 @@ import signal
 import time
 from collections.abc import Callable
 
+from probe_resume.pipeline.core.text import whole_lines
 from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.shell.channel import Channel
 
 TIMED_OUT = 124  # as timeout(1) reports it
 _SECONDS_TO_ACCEPT = 60
-_SECONDS_TO_INTERRUPT = 3
+_SECONDS_TO_INTERRUPT = 5  # the keeper may spend two on letting programs finish their output
 _SECONDS_TO_REPLACE = 30
 _SECONDS_BETWEEN_CHECKS = 0.25
 _MAX_DEATHS = 5  # during one command
@@ -53,9 +54,14 @@ class _Output:
         """The text, and whether its middle is left out."""
         self._keep(self._undecided)
         self._undecided = b""
-        omitted = self._total - len(self._head) - len(self._tail)
-        gap = f"\n[... {omitted} bytes left out ...]\n".encode() if omitted else b""
-        return (self._head + gap + self._tail).decode(errors="replace"), omitted > 0
+        if self._total == len(self._head) + len(self._tail):
+            return (self._head + self._tail).decode(errors="replace"), False
+        head, tail = whole_lines(
+            *(part.decode(errors="surrogateescape") for part in (self._head, self._tail))
+        )
+        before, after = (part.encode(errors="surrogateescape") for part in (head, tail))
+        gap = f"\n[... {self._total - len(before) - len(after)} bytes left out ...]\n".encode()
+        return (before.removesuffix(b"\n") + gap + after).decode(errors="replace"), True
 
     def _keep(self, data: bytes) -> None:
         self._total += len(data)
