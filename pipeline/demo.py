@@ -9,6 +9,7 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 
 from probe_resume.pipeline.agents.models.scripted import Call, Refuse, Request, Say, Script, Step
 from probe_resume.pipeline.core.plain import Plain
@@ -100,7 +101,7 @@ def _critic(checks: Sequence[Check], request: Request) -> Step:
     verdict = {
         "accept": not advice,
         "requirements": [finding.model_dump() for finding in found],
-        "feedback": " ".join(advice) or "I found no violation.",
+        "feedback": " ".join(advice),
     }
     return Call("verdict", verdict)
 
@@ -117,4 +118,8 @@ def _judge(check: Check, outputs: Iterator[str]) -> Requirement:
         evidence += f" in the candidate fork and {wanted!r} in the initial one"
     elif printed != wanted:
         evidence += f", not {wanted!r}"
-    return Requirement(requirement=check.requirement, met=printed == wanted, evidence=f"{evidence}.")
+    script = f'printed=$({{\n{check.command}\n}} 2>&1)\necho "$printed"\n[ "$printed" = {quote(wanted)} ]'
+    met = printed == wanted
+    return Requirement(
+        requirement=check.requirement, met=met, evidence=f"{evidence}.", check=None if met else script
+    )

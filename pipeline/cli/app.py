@@ -15,6 +15,7 @@ from probe_resume.pipeline.cli.export import export
 from probe_resume.pipeline.cli.machine import clean, doctor, prepare
 from probe_resume.pipeline.cli.make_task import make_task
 from probe_resume.pipeline.cli.options import add_parameters
+from probe_resume.pipeline.cli.prompts import prompts
 from probe_resume.pipeline.cli.report import compare, report
 from probe_resume.pipeline.cli.study import study
 from probe_resume.pipeline.cli.tasks import tasks
@@ -35,6 +36,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     report,
     compare,
     study,
+    prompts,
     export,
     tiers,
     make_task,

@@ -196,5 +196,5 @@ def test_a_run_refuses_to_go_on_with_a_python_agent_that_was_edited(tmp_path, ta
     options = {"agent": "edited_agent:Agent", "critic": "none", "backend": "local"}
     run_here(tasks, tmp_path / "run", cache, in_order(), **options)
     source.write_text(source.read_text().replace("done", "better"))
-    with pytest.raises(probe_resume.InputError, match="hash of the --agent"):
+    with pytest.raises(probe_resume.InputError, match="content of the agent"):
         run_here(tasks, tmp_path / "run", cache, in_order(), **options)

@@ -11,7 +11,7 @@ SERVICE = "tally-kitchen-server"
 AT_ONCE = [("accept", True)]
 REPAIRED = [("reject", False), ("accept", True)]
 STORIES = {
-    "chores-cycles": AT_ONCE,
+    "chores-cycles": [("reject", True), ("accept", True)],
     "chores-keep-going": [("accept", False)],
     "chores-nested-variables": REPAIRED,
     "linkcheck-code-blocks": REPAIRED,
@@ -41,6 +41,15 @@ def test_the_rows_are_those_of_the_sources():
 def test_every_story_plays_out_where_forks_hold_only_files(tmp_path, cache):
     results = demo(tmp_path, backend="local", cache=cache)
     assert {name: story(result) for name, result in results.items()} == STORIES
+    assert {
+        name: claim.audit for name, result in results.items() for claim in result.claims if claim.audit
+    } == {
+        "chores-cycles": "missed_by_hidden_tests",
+        "chores-nested-variables": "confirmed",
+        "linkcheck-code-blocks": "confirmed",
+        "linkcheck-repeated-headings": "fails_reference_too",
+        "tally-lost-cents": "confirmed",
+    }
     assert results[SERVICE].outcome == "excluded"
     assert "python -m tally.server" in results[SERVICE].detail
 
