@@ -60,7 +60,9 @@ def is_ready(port):
 
 
 def ask(url, api, messages, tools=(), limit=40, key="LLAMA_API_KEY", **options):
-    options |= {"temperature": 0, "max_tokens" if api == "chat" else "max_output_tokens": limit}
+    options |= {"temperature": 0, "max_output_tokens" if api == "responses" else "max_tokens": limit}
+    if api == "messages" and options.get("tool_choice"):
+        options["tool_choice"] = {"type": "any"}
     price = Price(input=1, output=1)
     settings = ModelSettings(
         name="smol", base_url=url, api=api, key_variable=key, price=price, options=options
@@ -68,8 +70,8 @@ def ask(url, api, messages, tools=(), limit=40, key="LLAMA_API_KEY", **options):
     return connect(settings).reply(messages, tools, Meter(3000), "actor")
 
 
-def text_is_read_and_priced(ask, **options):
-    reply = ask([QUESTION], limit=7, **options)
+def text_is_read_and_priced(ask, stream=False):
+    reply = ask([QUESTION], limit=7, stream=stream)
     assert "Paris" in reply.message.text and reply.usage.cost_usd > 0, reply
     return f"{reply.message.text!r}, {reply.usage.input_tokens} tokens in, {reply.usage.output_tokens} out"
 
@@ -123,7 +125,7 @@ def main(folder):
     os.environ.update(LLAMA_API_KEY=secrets.token_hex(16), WRONG_KEY="wrong")  # the server reads the first
     failures = 0
     with llama_server(folder) as url:
-        for api in ("chat", "responses"):
+        for api in ("chat", "responses", "messages"):
             for check in CHECKS:
                 try:
                     mark, seen = "ok", check(partial(ask, url, api))
