@@ -71,7 +71,7 @@ class MeteredModel:
         self._client = client
         self._backoff = backoff
         self._growth = faults.PromptGrowth()
-        self._has_replied = self._has_called = False
+        self._has_replied = self._has_called = self._has_spelled_a_call = False
 
     def reply(self, messages: Sequence[Message], tools: Sequence[Tool], meter: Meter, agent: Agent) -> Reply:
         self._has_called |= any(message.calls for message in messages)
@@ -84,6 +84,8 @@ class MeteredModel:
 
     def forward(self, api: ApiName, body: wire.Json, meter: Meter, agent: Agent) -> Answer:
         client = cast(HttpClient, self._client)  # a command-line agent is refused any other
+        answered = ("tool_call_id", "call_id", "tool_use_id")
+        self._has_called = self._has_called or any(wire.holds(body, name) for name in answered)
         # Where the agent has the server clear old output, the count may rightly fall.
         edits = (body.get("context_management") or {}).get("edits", [])
         is_edited = any(not edit["type"].startswith("clear_thinking") for edit in edits)
@@ -167,7 +169,11 @@ class MeteredModel:
             return Fault("refusal", "the request was refused")
         if faults.is_empty(reply):
             return Fault("empty", "the reply is empty")
-        if not (self._has_called or reply.cut_off) and faults.spells_a_call(said.text, request.tools):
+        if self._has_called or reply.cut_off or not request.tools:
+            return None
+        # Once one has come as text, only a real call shows that the server can make any.
+        self._has_spelled_a_call |= faults.spells_a_call(said.text, request.tools)
+        if self._has_spelled_a_call:
             return Fault(
                 "unparsed",
                 "tool calls come back as text, so the server has no tool parser for this model. "

@@ -46,6 +46,7 @@ OVERFLOW = (
     r"|`inputs`( tokens \+ `max_new_tokens`)? must"
 )
 POLICY = "content[ _]filter|policy_violation|cyber_policy|bio_policy|usage polic|flagged"
+BANNED = "account|terminated|suspended"  # such a breach of policy is not this request's
 BAD_KEY = "invalid_api_key|api key not valid|incorrect api key"
 BAD_MODEL = "model_not_found|not a valid model|invalid model"
 BAD_OPTION = (
@@ -82,7 +83,7 @@ def _classify(status: int, words: str) -> Kind:
         ("too_large", status == 413 or "request too large" in words),
         ("rate_limit", status == 429 or "rate_limit" in words),
         ("overflow" if status < 500 else "crowded", re.search(OVERFLOW, words)),
-        ("refusal", status < 500 and re.search(POLICY, words)),
+        ("refusal", status < 500 and re.search(POLICY, words) and not re.search(BANNED, words)),
         ("api", status < 500 and re.search(NEEDS_RESPONSES, words) and re.search("supported|instead", words)),
         ("key", status in (401, 403) or re.search(BAD_KEY, words)),
         ("model", status in (404, 405) or (status < 500 and re.search(BAD_MODEL, words))),

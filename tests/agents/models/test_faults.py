@@ -158,6 +158,7 @@ def test_one_workers_rate_limit_holds_back_the_others(serve):
             "quota is spent",
         ),
         (api_error(401, "invalid_api_key"), "_API_KEY was refused"),
+        (api_error(403, None, "Your account was flagged under our usage policies."), "_API_KEY was refused"),
         (api_error(403), "_API_KEY was refused"),
         (Raw(400, [{"error": {"message": "API key not valid."}}]), "_API_KEY was refused"),
         (api_error(404, "model_not_found"), "model's name"),
@@ -271,7 +272,7 @@ def test_a_servers_error_about_the_context_that_lasts_may_be_ours(serve):
 )
 def test_a_call_that_comes_as_text_is_the_servers_fault_unless_it_has_parsed_one(serve, text):
     with pytest.raises(HarnessFault, match="no tool parser"):
-        serve(lambda _: Say(text)).ask()
+        serve(Say(text), Say("Let me see."), Say(text)).ask()
     client = serve(CutOff("bash"), Say(text))
     client.ask()
     assert client.ask().message.text == text
