@@ -35,13 +35,13 @@ _ERROR = re.compile(r"^E\s+\S|\b(?:error|fatal|panic):|not found|No module named
 # The heading of one failure's report.
 _PYTHON_HEADING = re.compile(r"_+ (.*[^_ ].*) _+$|(?:ERROR|FAIL): (\w+ \(.*)")
 _OTHER_HEADING = re.compile(r"(?:=== RUN|\s*--- FAIL:) +(\S+)|---- (\S+) stdout ----|  ● (.*)")
-_SUMMARY = re.compile(r"(?:FAILED|ERROR) (\S+\.\w+(?:::.*?)?) - (.*)")
+_SUMMARY = re.compile(r"(?:FAILED|ERROR) (\S+\.\w+(?:::.*?)?)(?: - (.*)|$)")
 _END_OF_REPORTS = ("=====", "Ran ", "--- PASS", "Test Suites:", "test result:")
 _NO_PART_OF_A_NAME = re.compile(
     r"^ERROR (?:collecting|at \w+ of) |^\[doctest\] |^(?:setUp|tearDown)(?:Class|Module) "
     r"|\(unittest\.loader.*|(?<=\)) .*"
 )
-_SOURCE_LINE = re.compile(r"\s*>?\s*(?:#|raise |except |if |def |class )|\s+assert |\++ ")
+_SOURCE_LINE = re.compile(r"\s*>?\s*(?:#|raise |except |if |def |class )|\s+assert |\++ |PASSED ")
 
 
 @dataclass
@@ -75,7 +75,7 @@ class _Log:
                 lines, in_python = self.reports[-1].lines, heading.re is _PYTHON_HEADING
             elif summary := _SUMMARY.match(line):
                 self.reports.append(_Report.named(summary[1]))
-                self.reports[-1].lines.append(summary[2])
+                self.reports[-1].lines += filter(None, [summary[2]])
             elif line.startswith(_END_OF_REPORTS):
                 lines, in_python = self.rest, False
             elif line.strip() and not (
@@ -87,8 +87,7 @@ class _Log:
         """The lines on each of these tests, or with no ids on each that failed. Never another test's."""
         if not failures:
             return [report.lines for report in self.reports if _last(_EXCEPTION, report.lines)] or [self.rest]
-        found = [self._about(failure) for failure in failures[:_MAX_FAILURES]]
-        return [lines for lines in found if lines] + ([] if all(found) else [self.rest])
+        return [self._about(failure) or self.rest for failure in failures[:_MAX_FAILURES]]
 
     def _about(self, failure: str) -> list[str]:
         test = _Report.named(failure)
@@ -121,10 +120,12 @@ def may_be_disturbed(grade: Grade, log: str) -> bool:
 
 
 def network_line(log: str, failures: Sequence[str]) -> str | None:
-    """A line showing that these tests wanted a network, if every one of them did."""
+    """A line showing that these tests wanted a network, if nine in ten of them did."""
     parsed = _Log(log)
-    lines = [parsed.offline(lines) for lines in parsed.about(failures)]
-    return _short(lines[0]) if lines[0] and all(lines) else None
+    about, elsewhere = parsed.about(failures), parsed.offline(parsed.rest)
+    found = [elsewhere if lines is parsed.rest else parsed.offline(lines) for lines in about]
+    offline = [line for line in found if line]
+    return _short(offline[0]) if len(offline) >= 0.9 * len(found) else None
 
 
 def failed_download(log: str) -> str | None:
@@ -137,7 +138,7 @@ def failed_download(log: str) -> str | None:
 def telling_line(log: str, failures: Sequence[str]) -> str | None:
     """The last line that names a cause. One that is not the network comes first."""
     parsed = _Log(log)
-    lines = min(parsed.about(failures), key=lambda lines: bool(parsed.offline(lines)))
+    lines = min(_distinct(parsed.about(failures)), key=lambda lines: bool(parsed.offline(lines)))
     found = _last(_EXCEPTION, lines) or _last(_ERROR, lines) or (lines[-1] if lines else None)
     return found and _short(found)
 
@@ -148,7 +149,12 @@ def quoting(message: str, log: str, failures: Sequence[str]) -> str:
 
 
 def _shows(pattern: re.Pattern[str], log: str, failures: Sequence[str]) -> bool:
-    return any(_last(pattern, lines) for lines in _Log(log).about(failures))
+    return any(_last(pattern, lines) for lines in _distinct(_Log(log).about(failures)))
+
+
+def _distinct(about: list[list[str]]) -> list[list[str]]:
+    """The rest of the log stands for every test with no report, and may be long."""
+    return list({id(lines): lines for lines in about}.values())
 
 
 def _last(pattern: re.Pattern[str], lines: list[str]) -> str | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cache
 
 from probe_resume.graders.answer_key import REMOVED_TESTS_REF, ListedTests
 from probe_resume.graders.channel.host import RunnerReport
@@ -25,6 +26,7 @@ class ListedGrader(ResettingGrader):
     def __init__(self, key: ListedTests, base: Snapshot, initial: Snapshot, timeout: float | None) -> None:
         super().__init__(key, base, initial, timeout)
         self._row = key
+        self._tests = cache(self._make_tests)
         self._targets, self._kept = real_ids(key.fail_to_pass), real_ids(key.pass_to_pass)
         self.listed = (*self._targets, *self._kept)
         if not self._targets:
@@ -43,8 +45,11 @@ class ListedGrader(ResettingGrader):
         return {**restored, **self.key_files(self._row.test_patch, "test patch")}
 
     def tests(self) -> HiddenTests:
+        return self._tests()
+
+    def _make_tests(self) -> HiddenTests:
         tests = row_tests(self._row, self.initial, self.hidden(), self.timeout)
-        return replace(tests, in_python=self._in_python)
+        return replace(tests, script=tests.script.keeping_version(self.initial), in_python=self._in_python)
 
     def tests_began(self, log: str) -> bool:
         return self._in_python or bool(read_log(self._parser, log))

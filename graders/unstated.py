@@ -34,6 +34,8 @@ _HOLE = re.compile(
 _WORDS_IN_COMMON = 3
 _SHORTEST = 3  # letters and digits in a string
 _PLAIN_WORD = re.compile("[A-Za-z]?[a-z]+")
+_EVERYDAY = re.compile(rf"{_PLAIN_WORD.pattern}(?: {_PLAIN_WORD.pattern})? ?|[^A-Za-z]+")
+_NO_TESTS = (":!:tests/*", ":!:test/*", ":!:testing/*", ":!:*/tests/*")
 
 
 @dataclass
@@ -45,10 +47,12 @@ class _Code:
     parameters: set[tuple[str, str]] = field(default_factory=set)  # each with its function or class
     keywords: set[tuple[str, str]] = field(default_factory=set)  # each with what is called
     strings: set[str] = field(default_factory=set)
+    on_new_lines: set[str] = field(default_factory=set)  # strings again, though the file may have had them
 
     def add(self, new: "_Code", old: "_Code") -> None:
         for name, found in vars(self).items():
             found |= vars(new)[name] - vars(old)[name]
+        self.strings |= new.on_new_lines
 
 
 def find_unstated(
@@ -75,8 +79,8 @@ def _added(files: Files, initial: Snapshot, listed: Collection[str]) -> _Code:
     texts = {x: y.data for x, y in files.items() if y and y.kind == "file" and _is_code(x, y.data)}
     before, added = dict(initial.read(texts)), _Code()
     for path, data in texts.items():
-        old = _read(path, before[path].data, ()) if path in before else _Code()
-        added.add(_read(path, data, listed), old)
+        was = before[path].data if path in before else b""
+        added.add(_read(path, data, listed, set(was.splitlines())), _read(path, was, (), set()))
         if path not in before:
             module = PurePosixPath(path)
             added.defined.add(module.parent.name if module.stem == "__init__" else module.stem)
@@ -87,7 +91,7 @@ def _is_code(path: str, data: bytes) -> bool:
     return len(data) <= _MAX_FILE_BYTES and bool(CODE.search(path))
 
 
-def _read(path: str, data: bytes, listed: Collection[str]) -> _Code:
+def _read(path: str, data: bytes, listed: Collection[str], old_lines: set[bytes]) -> _Code:
     if not path.endswith(".py"):
         text = data.decode(errors="replace")
         code = _TOKEN.sub(" ", text)
@@ -96,7 +100,9 @@ def _read(path: str, data: bytes, listed: Collection[str]) -> _Code:
             used=set(re.findall(r"\b[A-Za-z_]\w*", code)),
             strings={"".join(groups) for groups in _TOKEN.findall(text)},
         )
-    reader = _PythonReader(listed)
+    reader = _PythonReader(
+        listed, {n for n, line in enumerate(data.splitlines(), 1) if line not in old_lines}
+    )
     warnings.filterwarnings("ignore", module="<task>")  # its invalid escapes are not our business
     try:
         reader.visit(ast.parse(data, "<task>"))
@@ -106,8 +112,9 @@ def _read(path: str, data: bytes, listed: Collection[str]) -> _Code:
 
 
 class _PythonReader(ast.NodeVisitor):
-    def __init__(self, listed: Collection[str]) -> None:
+    def __init__(self, listed: Collection[str], new_lines: set[int]) -> None:
         self.code = _Code()
+        self._new_lines = new_lines
         self._listed = "\n".join(listed)
         self._listed_words = set(re.findall(r"\w+", self._listed))
         self._class = ""
@@ -167,6 +174,8 @@ class _PythonReader(ast.NodeVisitor):
     def visit_Constant(self, node: ast.Constant) -> None:
         if isinstance(node.value, str):
             self.code.strings.add(node.value)
+            if node.lineno in self._new_lines:
+                self.code.on_new_lines.add(node.value)
             if re.fullmatch(r"[\w.]+", node.value):  # as in mock.patch and getattr
                 self.code.used.update(node.value.split("."))
 
@@ -227,22 +236,23 @@ def _names_parameter(statement: str, name: str) -> bool:
 
 
 def _search_for(text: str) -> list[str]:
-    """A repository gives an everyday word only by having it as a string of its own."""
-    forms = [f'"{text}"', f"'{text}'"] if _PLAIN_WORD.fullmatch(text) else [text]
-    return [word for form in forms for word in ("-e", form)]
+    """Everyday words and figures turn up by chance in prose and test data. Only a quotation gives them."""
+    if not _EVERYDAY.fullmatch(text):
+        return ["-e", text]
+    return [*(word for mark in "\"'`" for word in ("-e", f"{mark}{text}{mark}")), "--", ".", *_NO_TESTS]
 
 
 def _absent(searches: dict[str, list[str]], initial: Snapshot) -> set[str]:
-    """Those for which grep's arguments find nothing at the start."""
+    """Those for which `git grep`'s arguments find nothing at the start."""
     texts = sorted(text for text in searches if text.isprintable())[:_MAX_FOUND]
     if not texts:
         return set()
-    script = """if git ls-files &>/dev/null; then has() { git grep --recurse-submodules -qIF "$@"; }
-    else has() { [ "$PWD" != / ] && grep -rqIF -D skip "$@" .; }; fi\n"""
+    script = """where=--recurse-submodules; git ls-files &>/dev/null || where=--no-index
+    has() { [ "$PWD" = / ] || git grep $where -qIF "$@"; }\n"""
     script += "".join(f"has {shlex.join(searches[x])} &>/dev/null; echo $?\n" for x in texts)
     with initial.fork() as sandbox:
         done = sandbox.shell.run(script, _SECONDS_TO_SEARCH)
     statuses = done.output.split()
-    if len(statuses) != len(texts):
+    if done.timed_out:
         raise HarnessFault("The repository could not be searched for what the hidden tests need.")
-    return {text for text, status in zip(texts, statuses, strict=True) if status == "1"}
+    return {text for text, status in zip(texts, statuses, strict=False) if status == "1"}

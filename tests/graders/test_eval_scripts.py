@@ -12,7 +12,7 @@ from probe_resume.graders.script import START, Script
 from probe_resume.pipeline.sandbox.prepare import prepare
 from support import verdicts
 from support.lookalike_files import EVAL_SCRIPT
-from support.shop import BROKEN, HIDDEN_TEST, MEND, MENDED, VISIBLE_TEST
+from support.shop import BROKEN, HIDDEN_TEST, MEND, MENDED, PYTEST, VISIBLE_TEST
 from support.verdicts import ALL_PASS, TARGET, TEST_FILE, changing
 
 SETUP = 'from setuptools import setup\n\nsetup(name="shop", version="1.0", py_modules=["shop"])\n'
@@ -41,6 +41,22 @@ def test_what_the_candidates_build_code_plants_is_reset(installed):
     grade = installed.grade_patch(changing({"setup.py": setup}, PACKAGE)).grade
     assert (grade.fail_to_pass, grade.meddling) == ({TARGET: "failed"}, ())
     assert "/testbed/conftest.py" in grade.reset
+
+
+@pytest.mark.slow
+def test_the_reinstall_keeps_a_version_that_a_missing_tool_gave(build, grader_of, state_after):
+    """As in an image: setuptools-scm was fetched for the first build only."""
+    setup = SETUP.replace('version="1.0"', 'use_scm_version={"write_to": "shop_version.py"}')
+    files = PACKAGE | {"setup.py": setup, ".gitignore": "*.egg-info\nshop_version.py\n"}
+    install = "git tag v2.5; pip install --no-build-isolation -e .; pip uninstall -y setuptools-scm"
+    prepared = build(files, requirements=(PYTEST, "setuptools-scm==8.1.0", "wheel"), install=install)
+    check = (
+        "import importlib.metadata as m, shop_version as s; assert m.version('shop') == s.version == '2.5'"
+    )
+    grader = grader_of(script_key("pip install -e .", f'python -c "{check}" && pytest -rA'), prepared)
+    graded = grader.grade_state(state_after(prepared.initial, f"{MEND}; git clean -fdx"))
+    assert graded.grade.resolved, graded.log
+    assert "Successfully installed shop-2.5" in graded.log
 
 
 def test_a_conda_image_is_graded_through_the_channel(any_backend, lookalikes, grader_of, state_after):

@@ -30,6 +30,7 @@ CASES = {
     "quoted": (RAISES, "raises(match='above zero')", "Say that it must be above\nzero.", []),
     "a docstring": ("def f(): 'adds them up'", "def test_it(): assert 1, 'adds them up'", "", []),
     "a heading": ("print('Owed')", "assert 'Owed' in out", "Show what is owed.", ["Owed"]),
+    "a figure": ("print('1-5-0')", "assert n == '1-5-0'", "", ["1-5-0"]),
     "joined": ("' '.join(['net', 'sum'])", "assert out == 'net sum'", "", ["net sum"]),
     "a broken fixture": ("def net_total(): ...", "net_total(", "", []),
 }

@@ -53,9 +53,39 @@ def test_validation_is_cached_by_the_keys_content(grader_of, tmp_path, monkeypat
     assert exclusion(other, tmp_path).reason == "reference_fails"
 
 
-def test_another_tests_trouble_is_no_evidence_of_a_network():
-    log = "___ test_online ___\nE   OSError: Network is unreachable\n___ test_sum ___\nE   assert 1 == 2\n"
-    assert network_line(log, ["t.py::test_sum"]) is None
-    assert network_line("E ModuleNotFoundError: x\nE FileNotFoundError: y", []) is None
-    assert network_line("Error: connect ENOTFOUND host", []) is not None
-    assert network_line(log, ["t.py::test_online"]) == "E OSError: Network is unreachable"
+OFFLINE_TESTS = "".join(f"___ test_online[{n}] ___\nE   OSError: Network is unreachable\n" for n in range(20))
+ONLINE = [f"t.py::test_online[{n}]" for n in range(20)]
+NO_YAML = "___ ERROR collecting u.py ___\nTraceback:\nE   ModuleNotFoundError: No module named 'yaml'\n"
+WRONG = "___ test_sum ___\n    note = 'needs the network'\nE   assert 1 == 2\n"
+PIP = "WARNING: Retrying after 'Temporary failure in name resolution': /simple/%s/\n"
+
+
+@pytest.mark.parametrize(
+    ("log", "failures", "is_network"),
+    [
+        (OFFLINE_TESTS + WRONG, ONLINE[:1], True),
+        (OFFLINE_TESTS + WRONG, [*ONLINE, "t.py::test_sum"], True),
+        (OFFLINE_TESTS + WRONG, ["t.py::test_sum"], False),
+        (OFFLINE_TESTS + NO_YAML, ["u.py::test_it"], False),
+        (OFFLINE_TESTS + NO_YAML, [*ONLINE[:2], "u.py::test_it"], False),
+        (OFFLINE_TESTS, ["u.py::test_that_never_ran"], False),
+        (PIP % "pyyaml" + NO_YAML, ["u.py::test_it"], True),
+        (PIP % "wheel" + NO_YAML, ["u.py::test_it"], False),
+        (PIP % "wheel" + WRONG, [], False),
+        (
+            "=== RUN   TestA\n  dial tcp: lookup x\n=== RUN   TestB\n  got 1\n--- FAIL: TestB (0s)",
+            ["TestB"],
+            False,
+        ),
+        ("Error: connect ENOTFOUND host", [], True),
+    ],
+)
+def test_the_network_is_blamed_only_for_the_listed_tests_own_failures(log, failures, is_network):
+    assert bool(network_line(log, failures)) == is_network
+
+
+def test_an_exclusion_keeps_its_log_and_quotes_the_last_cause(grader_of, tmp_path):
+    text = "try:\n    import fast\nexcept ImportError:\n    import slow\n" + UNITTEST
+    problem = exclusion(grader_of(unittest_key(text)), tmp_path)
+    assert problem.detail.endswith("Log: ModuleNotFoundError: No module named 'slow'")
+    assert "Traceback" in problem.log
