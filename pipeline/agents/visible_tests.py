@@ -27,7 +27,9 @@ _TOOLS = (
     ("Makefile", r"^test\s*:(?!=)", "make test"),
 )
 _GUIDES = ("CONTRIBUTING.md", "CONTRIBUTING.rst", "README.md", "README.rst", "tests/README.rst")
-_COMMAND = re.compile(r"(?:python3? -m )?(?:pytest|unittest)(?: |$)|\S*runtests\.py")
+_CODE = re.compile(r"^(?:[ \t]+\S|\$ |python3? -m ).*|(?<=`)[^`\n]+(?=`)", re.MULTILINE)
+# A bare `pytest` may begin a sentence or a link, so it counts only with options and paths.
+_COMMAND = re.compile(r"python3? -m (?:pytest|unittest)(?: .*)?|pytest(?: +(?:-\S+|[\w.-]+/\S*))+")
 
 
 def ways_to_test(initial: Snapshot) -> tuple[str, ...]:
@@ -41,8 +43,7 @@ def ways_to_test(initial: Snapshot) -> tuple[str, ...]:
                 files[paths[path]] = entry.data[:200_000].decode(errors="replace")
     found: dict[str, str] = {}
     for command, file in _commands(files):
-        if len(command) <= _LONGEST:
-            found.setdefault(command, file)
+        found.setdefault(command, file)
     return tuple(f"`{command}` (see {file})" for command, file in found.items())[:_MOST]
 
 
@@ -58,8 +59,8 @@ def _commands(files: Mapping[str, str]) -> Iterator[tuple[str, str]]:
         if name in files and re.search(sign, files[name], re.MULTILINE):
             yield command, name
     for name, text in (("tox.ini", _tox_commands(files)), *((name, files.get(name, "")) for name in _GUIDES)):
-        for line in re.findall(r"^[ \t]+\S.*|^\$ .*|^(?:python3? -m) .*|(?<=`)[^`\n]+(?=`)", text, re.M):
-            if _COMMAND.match(command := line.strip().removeprefix("$ ")) and " " in command:
+        for line in _CODE.findall(text):
+            if len(command := line.strip().removeprefix("$ ")) <= _LONGEST and _COMMAND.fullmatch(command):
                 yield command, name
                 break
 

@@ -89,6 +89,7 @@ def test_templates_are_written_out_and_read_back_however_they_are_saved(tmp_path
         ({"package.json": '{"scripts": {"test": "jest"}}'}, ["npm test"]),
         ({"package.json": "[", "pyproject.toml": "[project]", "Makefile": "test := 1"}, []),
         ({"tox.ini": "[testenv]\ncommands =\n  pytest -v {posargs:tests}\n"}, ["pytest -v"]),
+        ({"README.rst": "`pytest <https://a.example/b>`_\n\n  pytest is good"}, []),
         ({"README.md": "pytest is good.\n```\npython -m unittest\n```"}, ["python -m unittest"]),
     ],
 )
