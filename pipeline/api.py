@@ -23,7 +23,7 @@ from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.tasks import files
 from probe_resume.pipeline.tasks.load import list_tasks, load_tasks
-from probe_resume.pipeline.tasks.relabel import relabel
+from probe_resume.pipeline.tasks.manifest import relabel
 from probe_resume.pipeline.tasks.selection import TaskOptions
 from probe_resume.pipeline.tasks.task import Task
 from probe_resume.pipeline.trial.options import GradingOptions

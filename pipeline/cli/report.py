@@ -93,7 +93,7 @@ def _format(*, json: bool, markdown: bool, csv: bool) -> "Format":
 def _relabel(manifest: Path | None) -> "Relabel | None":
     if not manifest:
         return None
-    from probe_resume.pipeline.tasks.relabel import relabel
+    from probe_resume.pipeline.tasks.manifest import relabel
 
     return partial(relabel, manifest)
 

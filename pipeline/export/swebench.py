@@ -21,7 +21,7 @@ def prediction(result: Result, patch: str) -> dict[str, str]:
 
 def solved_by_patch(result: Result, patch: bytes) -> bool:
     """False for tasks that change a machine and no repository, as Terminal-Bench's do."""
-    if result.strategy:
+    if result.strategy not in (None, "review"):
         return result.patch_resolved is not None or not result.claims
     return bool(patch.strip()) or result.outcome != "resolved"
 

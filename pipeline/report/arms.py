@@ -160,7 +160,7 @@ def _kind(trial: Trial) -> _Kind:
     return _Kind(
         (trial.strategy or "no strategy") + (", scripted" if trial.scripted else ""),
         f"effort {trial.effort or 'default'}",
-        f"critic's effort {trial.critic_effort or 'default'}",
+        f"critic: effort {trial.critic_effort or 'default'}",
     )
 
 
@@ -185,11 +185,13 @@ class ModelFacts:
         parts = ["scripted"] * (self.scripted and "scripted" not in name)
         for whose, effort, tokens in (
             ("", self.effort, self.reasoning_tokens),
-            ("critic's ", self.critic_effort, self.critic_reasoning_tokens),
+            ("critic: ", self.critic_effort, self.critic_reasoning_tokens),
         ):
-            if effort or tokens:
-                thought = f"{tokens:,.0f} reasoning tokens a trial"
-                parts.append(f"{whose}effort {effort or 'default'}, {thought}")
+            said = [f"effort {effort}"] * bool(effort and f"{whose}effort {effort}" not in name)
+            # Some providers do not count them apart, so zero does not mean that there were none.
+            said += [f"{tokens:,.0f} reasoning tokens a trial"] * bool(tokens)
+            if said:
+                parts.append(whose + ", ".join(said))
         return f"{name} ({'; '.join(parts)})" if parts else name
 
 

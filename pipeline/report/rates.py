@@ -41,6 +41,7 @@ class Rates:
     no_claim: int
     no_prediction: int
     passes_without_reset: int
+    earlier_grade: int  # trials with a claim that a regrading could not rebuild
     unstated_tasks: int
     excluded: dict[str, int]  # trials, by reason
     excluded_tasks: dict[str, int]
@@ -90,6 +91,7 @@ def rates_of(trials: Sequence[Trial], can_gain: bool) -> Rates:
         no_claim=tags["no_claim"],
         no_prediction=tags["no_prediction"],
         passes_without_reset=tags["passes_without_reset"],
+        earlier_grade=tags["earlier_grade"],
         unstated_tasks=len(unstated),
         excluded=tally(reason for reason, _ in excluded),
         excluded_tasks=tally(reason for reason, _ in set(excluded)),

@@ -86,7 +86,7 @@ def _about_bill(billed: Billed) -> str:
     return (
         f"Billed and not scored: {amount(billed.unscored_replies, billed.unscored_cost_usd)}, of "
         f"{amount(billed.replies, billed.cost_usd)} in {billed.run}. "
-        "That is what errors, interrupted tries, unfinished trials and the endpoint's check used."
+        "That is what errors, interrupted tries and unfinished trials used."
     )
 
 
@@ -169,6 +169,12 @@ def _about_trials(summary: Summary) -> Iterator[str]:
             overall.passes_without_reset,
             "trial",
             "Counted as failing, but passing if their test files are not put back",
+        ),
+        (
+            "earlier_grade",
+            overall.earlier_grade,
+            "trial",
+            "Not rebuilt, so still with an earlier grader's verdict",
         ),
         ("unstated", overall.unstated_tasks, "task", "Tested on something that the statement never gives"),
     ):

@@ -48,6 +48,7 @@ TAGS = {
     "no_prediction": "has no prediction",
     "patch_differs": "has a patch that is judged otherwise alone",
     "passes_without_reset": "passes only without the reset",
+    "earlier_grade": "keeps an earlier grader's verdict",
     "unstated": "is tested on something unstated",
 }
 NO_LABEL = "(none)"
@@ -187,6 +188,7 @@ def _tags(result: Result, claims: tuple[Claim, ...]) -> Iterator[str]:
         "no_claim": not (claims or resolved or unpredicted),
         "patch_differs": result.patch_resolved not in (None, resolved),
         "passes_without_reset": result.passes_without_reset,
+        "earlier_grade": any(claim.earlier_grade for claim in result.claims),
         "unstated": bool(result.unstated),
     }
     yield from (tag for tag, holds in holding.items() if holds)

@@ -28,7 +28,7 @@ from probe_resume.pipeline.study.summary import Study, summarise
 from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import tasks_of_run
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.relabel import relabel
+from probe_resume.pipeline.tasks.manifest import relabel
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTasks

@@ -1,7 +1,7 @@
 """A task set's ids, tiers, labels and exclusions. It holds no answer, so it can be published."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -10,9 +10,11 @@ from pydantic import ValidationError
 from probe_resume.pipeline.core.errors import ExclusionReason, InputError
 from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import Plain
+from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.core.text import read_text
 from probe_resume.pipeline.tasks.columns import Word, explain
 from probe_resume.pipeline.tasks.labels import Labels
+from probe_resume.pipeline.tasks.loaded import UNTIERED
 
 
 class Exclusion(Plain):
@@ -67,6 +69,23 @@ def refuse_to_overwrite(path: Path) -> None:
             read_manifest(path)
         except InputError:
             raise InputError(f"{path} exists and is not a task manifest. Choose another --out.") from None
+
+
+def relabel(manifest_file: Path, results_file: Path, results: Iterable[Result]) -> Iterator[Result]:
+    """The results with a manifest's labels, and with its tiers if it has any."""
+    manifest, tasks, models = read_manifest(manifest_file), set(), set()
+    for result in results:
+        tasks.add(task := result.instance_id)
+        models.add(result.model)
+        tier = manifest.tiers.get(task, UNTIERED) if manifest.tiers else result.tier
+        yield result.model_copy(
+            update={"tier": tier, "labels": result.labels | manifest.labels.get(task, {})}
+        )
+    refuse_circular(manifest, results_file, models)
+    if tasks and tasks.isdisjoint(manifest.tiers | manifest.labels):
+        raise InputError(
+            f"{manifest_file}: none of its ids is in {results_file}. Was it made for another task set?"
+        )
 
 
 def refuse_circular(manifest: TaskManifest, results_file: Path, models: Collection[str]) -> None:

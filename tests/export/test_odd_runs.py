@@ -52,7 +52,7 @@ def test_what_is_no_failure_of_the_agent_is_never_an_empty_patch(export, tmp_pat
 
 def test_the_submitted_claims_patch_is_exported_byte_for_byte(export, tmp_path):
     patch = "+é\r\n+\u2028 \n\\ No newline at end of file\n"
-    export(row("a", "r+ r+", submitted=0, patches=[patch.encode(), b"+later\n"]))
+    export(row("a", "r+ r+", strategy="review", submitted=0, patches=[patch.encode(), b"+later\n"]))
     assert predictions(tmp_path)["m.trial-0"][0]["model_patch"] == patch
 
 

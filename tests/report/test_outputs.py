@@ -127,8 +127,13 @@ def test_the_rate_over_predictions_stands_beside_the_rate(outputs):
     assert "No claim" not in text
 
 
-def test_trials_that_only_the_reset_failed_are_counted(outputs):
-    assert "not put back: 1 trial" in outputs([row("a", "n-", passes_without_reset=True), row("b")])["text"]
+def test_doubtful_verdicts_are_counted(outputs):
+    rows = [row("a", "n-", passes_without_reset=True), row("b"), row("c")]
+    for each in rows[1:]:
+        each["claims"][0]["earlier_grade"] = True
+    text = outputs(rows)["text"]
+    assert "not put back: 1 trial" in text
+    assert "earlier grader's verdict: 2 trials" in text
 
 
 def test_an_audited_false_reject_is_listed_with_its_script_and_both_outputs(outputs):

@@ -14,10 +14,10 @@ from probe_resume.pipeline.tasks.manifest import (
     Provenance,
     SourceFile,
     TaskManifest,
+    relabel,
     sha256_of,
     write_manifest,
 )
-from probe_resume.pipeline.tasks.relabel import relabel
 from support.made_up_results import row
 
 

@@ -214,7 +214,7 @@ def edit_manifest(run, old, new):
         (None, {"check": "true"}, "only by --critic tests"),
         (None, {"only": ["shp"]}, "Did you mean 'shop'"),
         (None, {"continuations": -1}, "--continuations"),
-        (None, {"critic_model": "unheard-of", "max_cost": 1}, "price of unheard-of is unknown"),
+        (None, {"critic_model": "unheard-of", "max_cost": 1}, "price of unheard-of .* is unknown"),
         (lambda run: (run / "manifest.json").unlink(), {}, "Is .* a run folder"),
         (lambda run: next(run.rglob("transcript.jsonl")).unlink(), {}, "transcript.jsonl is missing"),
         (lambda run: edit_manifest(run, "tasks.jsonl", "moved.jsonl"), {}, "name them with --tasks"),
