@@ -126,8 +126,13 @@ class Usage:
 
         plain = {x for x in others - checkers if not may_be_helper(x)}
         tied = closure(fixed, users.__getitem__) | plain | (self._code - self._modules - self._tests)
-        with_packages = closure(tied, lambda x: {*uses(x), *(f"{y}/__init__.py" for y in parents(x))})
-        return with_packages & self._code
+        # Checks that the fixed package ships may have to follow a change to what they import.
+        tied |= {x for x in checkers if layout.is_near_fix(x) and uses(x) & tied & self._code}
+
+        def needs(path: str) -> set[str]:
+            return {*uses(path), *(f"{x}/__init__.py" for x in parents(path))} & self._code
+
+        return closure(tied & self._code, needs)
 
     def _uses(self) -> Callable[[str], set[str]]:
         """From a module to what it imports or opens. A runner opens tests, so that ties none to it."""
