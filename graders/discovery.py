@@ -1,55 +1,97 @@
 """Finds FAIL_TO_PASS and PASS_TO_PASS by running the hidden tests with and without the fix."""
 
+import re
+import time
 from typing import NamedTuple
 
 from probe_resume.graders.answer_key import ListedTests
 from probe_resume.graders.candidate import Candidate
-from probe_resume.graders.evidence import network_line, telling_line
+from probe_resume.graders.evidence import network_line, quoting
+from probe_resume.graders.grader import SHORTEST_TEST_SECONDS
+from probe_resume.graders.judge import some
 from probe_resume.graders.listed import row_tests
+from probe_resume.graders.logs import PYTHON_PARSERS, read_log
 from probe_resume.graders.patches.apply import key_files
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.records import TestStatus
 from probe_resume.pipeline.sandbox.interface import Files, Snapshot
 
-_RUNS = 2  # of each state. A test whose result varies goes in neither list.
+_TIMES_THE_FIX = 20
+
+
+class Skipped(Ungradable):
+    """The tests that would show the fix do not run here."""
 
 
 class _Results(NamedTuple):
     statuses: dict[str, TestStatus]
     log: str
+    timed_out: bool
+
+    def having(self, status: TestStatus) -> list[str]:
+        return [test for test, found in self.statuses.items() if found == status]
 
 
 def discover(key: ListedTests, initial: Snapshot, timeout: float) -> ListedTests:
-    """The key with both lists filled in. Raises Ungradable where no test shows the fix."""
-    fix = key_files(key.reference_patch, "fix", initial)
-    tests = row_tests(key, initial, key_files(key.test_patch, "test patch", initial), timeout)
+    """The key with both lists filled in. Raises Ungradable where no test shows the fix.
 
-    def run(files: Files) -> _Results:
-        with tests.run(Candidate(initial, files=files), lambda _: {}) as done:
+    Each state is run twice, and a test whose result varies goes in neither list.
+    """
+    fix, hidden = (
+        key_files(key.reference_patch, "fix", initial),
+        key_files(key.test_patch, "test patch", initial),
+    )
+    by_log = key.log_parser if key.log_parser not in PYTHON_PARSERS else None
+
+    def run(files: Files, seconds: float) -> _Results:
+        with row_tests(key, initial, hidden, seconds).run(
+            Candidate(initial, files=files), lambda _: {}
+        ) as done:
             if done.report.crash:
                 raise HarnessFault(f"Our listener crashed inside the test runner: {done.report.crash}")
-            if done.timed_out:
-                raise Ungradable("invalid_task", f"The tests did not finish in {timeout:g} seconds.")
-            return _Results(done.report.statuses, done.done.output)
+            log = done.done.output
+            return _Results(
+                read_log(by_log, log) if by_log else done.report.statuses, log, bool(done.timed_out)
+            )
 
-    fixed, unfixed = [run(fix) for _ in range(_RUNS)], [run({}) for _ in range(_RUNS)]
-    steady = [test for test in fixed[0].statuses if _passes(test, fixed) == _RUNS]
-    targets = tuple(test for test in steady if not _passes(test, unfixed))
-    if not targets:
-        raise _no_target(fixed[0], bool(steady))
-    kept = tuple(test for test in steady if _passes(test, unfixed) == _RUNS)
+    began = time.monotonic()
+    fixed = run(fix, timeout)
+    if fixed.timed_out:
+        raise Ungradable("invalid_task", f"The tests did not finish in {timeout:g} seconds.", fixed.log)
+    # The fault may be a hang.
+    patience = min(timeout, max(SHORTEST_TEST_SECONDS, _TIMES_THE_FIX * (time.monotonic() - began)))
+    passing = fixed.having("passed")
+    before = set(run({}, patience).having("passed")) if passing else set()
+    if before.issuperset(passing):
+        raise _no_target(fixed, key)
+    after, again = set(run(fix, timeout).having("passed")), set(run({}, patience).having("passed"))
+    steady = [test for test in passing if test in after and (test in before) == (test in again)]
+    if not (targets := tuple(test for test in steady if test not in before)):
+        unsteady = [test for test in passing if test not in before]
+        raise Ungradable("flaky", f"The results of these vary: {some(unsteady)}", fixed.log)
+    kept = tuple(test for test in steady if test in before)
     return key.model_copy(update={"fail_to_pass": targets, "pass_to_pass": kept})
 
 
-def _passes(test: str, runs: list[_Results]) -> int:
-    return sum(run.statuses.get(test) == "passed" for run in runs)
-
-
-def _no_target(fixed: _Results, some_pass: bool) -> Ungradable:
-    failures = [test for test, status in fixed.statuses.items() if status == "failed"]
-    if some_pass and not failures:
-        return Ungradable("passes_unpatched", "Every test that passes with the fix passes without it too.")
-    if line := network_line(fixed.log, failures):
-        return Ungradable("network", f"The tests need a network. Log: {line}")
-    line = telling_line(fixed.log, failures)
-    return Ungradable("reference_fails", f"The fix makes no test pass. Log: {line}")
+def _no_target(fixed: _Results, key: ListedTests) -> Ungradable:
+    """The cause lies with the tests that the commit touches. Others may fail or be skipped all the same."""
+    words = set(re.findall(r"\w+", key.test_patch.decode(errors="replace")))
+    touched = {x for x in fixed.statuses if words.intersection(re.findall(r"\w+", x.partition("[")[0])[-1:])}
+    failed, skipped = ([x for x in fixed.having(status) if x in touched] for status in ("failed", "skipped"))
+    reasons = list(dict.fromkeys(re.findall(r"(?m)^SKIP\w* \[\d+\] (.*)", fixed.log)))
+    none_passed = not fixed.having("passed")
+    if not failed and (skipped or (none_passed and reasons and not fixed.having("failed"))):
+        detail = f"These are skipped: {some(skipped or ['all of them'])} {some(reasons) if reasons else ''}"
+        return Skipped("reference_fails", detail.strip(), fixed.log)
+    if not (failed or none_passed or "ERROR collecting" in fixed.log):
+        return Ungradable(
+            "passes_unpatched", "Every test that passes with the fix passes without it too.", fixed.log
+        )
+    failed = failed or fixed.having("failed")
+    if line := network_line(fixed.log, failed):
+        return Ungradable("network", f"The tests need a network. Log: {line}", fixed.log)
+    said = "The fix makes no test pass." if fixed.statuses else "No test's result could be read."
+    advice = " The command must print each one, in a form that the log parser reads." * bool(
+        key.log_parser and not fixed.statuses
+    )
+    return Ungradable("reference_fails", quoting(said + advice, fixed.log, failed), fixed.log)

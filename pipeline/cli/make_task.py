@@ -1,99 +1,134 @@
-"""The `make-task` command."""
+"""The `mine` and `make-task` commands."""
 
 import json
-import sys
+import logging
+from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from probe_resume.pipeline.batch.options import SandboxOptions
+from probe_resume.pipeline.agents.models.options import ModelOptions
+from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, MAX_WORKERS, SandboxOptions
 from probe_resume.pipeline.cli import options
+from probe_resume.pipeline.cli.ending import exit_after
 from probe_resume.pipeline.cli.options import with_flags
-from probe_resume.pipeline.core.errors import HarnessFault, InputError
-from probe_resume.pipeline.core.text import read_text
+from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault, InputError
+from probe_resume.pipeline.core.text import count, read_text, visible
+from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions
+
+if TYPE_CHECKING:
+    from probe_resume.pipeline.batch.mining import Miner
+
+Repo = Annotated[str, Argument(metavar="REPO", help="A git repository: a path or a URL.")]
+_MODEL_FLAGS = ("base_url", "api", "effort", "key_variable", "price")
+Model = Annotated[str | None, Option(metavar="NAME", help="It writes each statement from the change.")]
+_CAUSES = {
+    "passes_unpatched": "no test fails before the fix",
+    "reference_fails": "the tests fail with the fix too",
+    "skipped": "its tests are skipped here",
+    "network": "its tests need a network",
+    "flaky": "its tests' results vary",
+    "environment": "no environment could be built",
+    "statement": "no fair statement could be had",
+    "invalid_task": "it cannot be graded",
+    "error": "a fault of ours, tried again next time",
+}
+
+log = logging.getLogger(__name__)
 
 
 @with_flags(SandboxOptions)
+@with_flags(ModelOptions, _MODEL_FLAGS)
+@with_flags(AuthoringOptions)
+def mine(
+    repo: Repo,
+    out: Annotated[
+        Path, Option(parser=options.path, metavar="FILE", help="JSON Lines. The same command continues it.")
+    ],
+    since: Annotated[str | None, Option(metavar="DATE", help="From this day on, or after this tag.")] = None,
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help="Try the newest N candidate commits.")
+    ] = None,
+    workers: Annotated[
+        int, Option(min=1, max=MAX_WORKERS, metavar="N", help="Commits at once.")
+    ] = DEFAULT_WORKERS,
+    model: Model = None,
+    **flags: Any,
+) -> None:
+    """Turn a repository's fix commits into validated task rows."""
+    from probe_resume.pipeline.batch.mining import log_of
+
+    mined = _miner(flags | {"model": model}).all(repo, out, since, limit, workers)
+    for cause, times in Counter(each.cause for each in mined.rejects).most_common():
+        print(f"{times:>5}  {cause}: {_CAUSES[cause]}")
+        for each in (each for each in mined.rejects if each.cause == cause):
+            print(visible(f"       {log_of(out, each.commit)}  {' '.join(each.detail.split())[:160]}"))
+    made, found = count(len(mined.rows), "task"), count(mined.candidates, "commit")
+    print(visible(f"{made} in {out}, from {found} that changed both source and tests."))
+    _caution(mined.rows)
+    if mined.stopped:
+        log.warning("Stopped. %s The same command continues.", mined.stopped)
+        raise exit_after(mined.stopped)
+    if any(each.cause == "error" for each in mined.rejects):
+        raise Exit(1)
+
+
+@with_flags(SandboxOptions)
+@with_flags(ModelOptions, _MODEL_FLAGS)
+@with_flags(AuthoringOptions)
 def make_task(
-    repo: Annotated[str, Argument(metavar="REPO", help="A git repository: a path or a URL.")],
+    repo: Repo,
     commit: Annotated[str, Argument(metavar="COMMIT", help="It fixes something, and tests the fix.")],
     out: Annotated[
         Path | None, Option(parser=options.path, metavar="FILE", help="Add the row to this JSON Lines file.")
     ] = None,
     statement: Annotated[
-        Path | None,
-        Option(
-            parser=options.path, metavar="FILE", help="What the agent is told. Default: the commit's message."
-        ),
+        Path | None, Option(parser=options.path, metavar="FILE", help="What the agent is told.")
     ] = None,
     instance_id: Annotated[str | None, Option("--id", metavar="ID", help="Default: REPO-COMMIT.")] = None,
-    tier: Annotated[str | None, Option(metavar="NAME", help="Default: untiered.")] = None,
-    python: Annotated[str | None, Option(metavar="VERSION", help="Default: this one.")] = None,
-    requirement: Annotated[
-        list[str] | None, Option(metavar="PACKAGE", help="Besides those that it declares; repeatable.")
-    ] = None,
-    install: Annotated[str | None, Option(metavar="COMMAND", help="Run once, with no network.")] = None,
-    test_command: Annotated[
-        str | None, Option(metavar="COMMAND", help="Default: pytest on the commit's test files.")
-    ] = None,
-    test_timeout: Annotated[float | None, Option(min=1, metavar="SECONDS", help="Default: 1800.")] = None,
+    model: Model = None,
     **flags: Any,
 ) -> None:
-    """Turn a fix commit into a validated task row."""
-    from probe_resume.pipeline.report.figures import visible
-    from probe_resume.pipeline.tasks.authoring import make_task as authoring
-
-    chosen = {
-        "instance_id": instance_id,
-        "statement": statement and read_text(statement),
-        "tier": tier,
-        "python": python,
-        "requirements": requirement,
-        "install": install,
-        "test_command": test_command,
-        "test_timeout": test_timeout,
-    }
-    recipe = authoring.Recipe.model_validate({name: x for name, x in chosen.items() if x is not None})
-    if out:
-        _ids_in(out)  # a file that cannot be added to is refused before the tests run
+    """Turn one fix commit into a validated task row."""
+    text = read_text(statement) if statement else None
+    if statement and not (text and text.strip()):
+        raise InputError(f"{statement} is empty.")
     try:
-        row = authoring.make_task(repo, commit, recipe, SandboxOptions.gather(flags).sandbox)
-    except HarnessFault as fault:
-        print(visible(f"Error: {fault}"), file=sys.stderr)
-        raise Exit(1) from None
-    if out:
-        _append(row, out)
-    else:
+        row = _miner(flags | {"model": model}).one(repo, commit, out, instance_id, text)
+    except BatchStopped as stop:  # the model's provider refuses the key, or its quota is spent
+        raise HarnessFault(str(stop)) from None
+    if not out:
         print(json.dumps(row))
     counts = f"{len(row['FAIL_TO_PASS'])} FAIL_TO_PASS, {len(row['PASS_TO_PASS'])} PASS_TO_PASS"
-    print(visible(f"Made and validated {row['instance_id']}: {counts}."), file=sys.stderr)
-    if not statement:
-        print(
-            "Its statement is the commit's message. If that gives the fix away, use --statement.",
-            file=sys.stderr,
-        )
+    log.info("Made and validated %s: %s.", row["instance_id"], counts)
+    _caution([row])
 
 
-def _ids_in(path: Path) -> set[str]:
-    try:
-        if path.suffix == ".jsonl":
-            lines = read_text(path).split("\n") if path.exists() else []
-            return {json.loads(line)["instance_id"] for line in lines if line.strip()}
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} holds something other than task rows, one on each line.") from None
-    raise InputError(f"--out takes a file named *.jsonl, not {path}.")
+def _miner(flags: dict[str, Any]) -> "Miner":
+    """A settings file gives only the sandbox's options, so that its `model` is not billed unasked."""
+    from probe_resume.pipeline.batch.mining import Miner
+
+    def of(kind: type[AuthoringOptions | ModelOptions | SandboxOptions]) -> dict[str, Any]:
+        return {name: value for name, value in flags.items() if name in kind.model_fields}
+
+    return Miner(
+        AuthoringOptions.read(of(AuthoringOptions), {}, ()),
+        ModelOptions.read(of(ModelOptions), {}, ()),
+        SandboxOptions.gather(of(SandboxOptions)).sandbox,
+    )
 
 
-def _append(row: dict[str, Any], path: Path) -> None:
-    if row["instance_id"] in _ids_in(path):
-        raise InputError(
-            f"{path} has a task {row['instance_id']} already. Remove it, or choose another --id."
-        )
-    gap = "\n" if path.exists() and read_text(path)[-1:] not in ("", "\n") else ""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
-            file.write(f"{gap}{json.dumps(row)}\n")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+def _caution(rows: list[dict[str, Any]]) -> None:
+    notes = {
+        "The statement is the commit's message, which may say too much; see --issues and --model": [
+            row.get("statement_source") == "commit message" for row in rows
+        ],
+        "The statement was edited, as `statement_edits` says": ["statement_edits" in row for row in rows],
+        "The source is a path on this machine, since no remote is known to have the commit": [
+            row["environment"]["source"]["git"].startswith("/") for row in rows
+        ],
+    }
+    for note, holds in notes.items():
+        if any(holds):
+            log.info("%s (%s).", note, count(sum(holds), "task"))

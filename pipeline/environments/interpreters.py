@@ -36,9 +36,9 @@ class Interpreter(Plain):
 
 
 @cache
-def find_interpreter(version: str) -> Interpreter:
+def find_interpreter(version: str, download: bool = True) -> Interpreter:
     """`version` is a prefix, such as 3.11 or 3. Looks at our own Python, pyenv's, and then uv's."""
-    for executable in _candidates(version):
+    for executable in _candidates(version, download):
         python = _describe(os.path.realpath(executable))
         if python and f"{python.version}.".startswith(f"{version}."):
             return python
@@ -52,14 +52,15 @@ def own_interpreter() -> Interpreter:
     return find_interpreter(f"{sys.version_info.major}.{sys.version_info.minor}")
 
 
-def _candidates(version: str) -> Iterator[str]:
+def _candidates(version: str, download: bool) -> Iterator[str]:
     yield f"{sys.base_prefix}/bin/python{sys.version_info.major}.{sys.version_info.minor}"
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
     yield from map(str, sorted(pyenv.glob(f"versions/{version}*/bin/python"), reverse=True))
     find = ("python", "find", "--system", "--no-project", "--", version)
     yield uv(*find).stdout.strip()
-    uv("python", "install", "--no-bin", "--", version)
-    yield uv(*find).stdout.strip()
+    if download:
+        uv("python", "install", "--no-bin", "--", version)
+        yield uv(*find).stdout.strip()
 
 
 @cache

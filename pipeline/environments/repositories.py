@@ -137,7 +137,7 @@ def commit_all(target: Path, *, ignored_too: bool) -> None:
 
 
 def _mirror_of(url: str, cache: Path) -> Path:
-    return cache / "mirrors" / f"{digest(url)}.git"
+    return cache.absolute() / "mirrors" / f"{digest(url)}.git"
 
 
 def _incomplete(source: GitSource, complaint: str) -> str:

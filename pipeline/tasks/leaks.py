@@ -22,7 +22,7 @@ from probe_resume.pipeline.sandbox.interface import Backend, Snapshot, TooLarge
 from probe_resume.pipeline.tasks.answer_lines import Addition, additions, holders, is_test_code
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
-_VERSION = 1  # of the rules, since results are cached
+_VERSION = 2  # of the rules, since results are cached
 _SHORTEST_COPY = 40  # characters, without spaces
 _SECONDS = 600
 
@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 class Leak(NamedTuple):
     where: str  # the file, and its name in an archive
     remove: str  # the file, its archive, or the whole package that it is part of
-    is_committed: bool  # so git would still have it
+    original: str = ""  # the repository's own version of that package
+    is_committed: bool = False  # so git would still have it
 
 
 def without_leaks(
@@ -49,24 +50,28 @@ def without_leaks(
     leaks = find_leaks(loaded.key, loaded.task.statement, initial, cache)
     if not leaks:
         return initial, ()
-    found = f"The prepared state holds the answer, in {some(sorted({leak.where for leak in leaks}))}."
+    found = f"The prepared state holds the answer, in {some(sorted({leak.where for leak in leaks}))}"
     if any(leak.is_committed for leak in leaks):
         raise Ungradable("invalid_task", f"{found} It is in the repository's history too.")
-    with ExitStack() as on_failure:
-        cleaned = on_failure.enter_context(backend.derive(initial, _removal_script(leaks), _SECONDS))
-        try:
-            validate(cleaned)
-        except Ungradable as problem:
+    removed, failures = tuple(sorted({leak.remove for leak in leaks})), []
+    # Tools need some of those packages: pip vendors Requests, and conda imports it.
+    scripts = (_removal_script(leaks, stand_in) for stand_in in (r"/_vendor/[^/]+$", ""))
+    for script in dict.fromkeys(scripts):
+        with ExitStack() as on_failure:
             try:
-                validate(initial)
-            except Ungradable as anyway:
-                raise Ungradable(anyway.reason, f"{anyway.detail} {found}", anyway.log) from None
-            detail = f"{found} Without that, the task does not validate. {problem.detail}"
-            raise Ungradable("invalid_task", detail, problem.log) from None
-        on_failure.pop_all()
-    removed = tuple(sorted({leak.remove for leak in leaks}))
-    log.info("%s: removed %s, for holding the answer", loaded.task.instance_id, ", ".join(removed))
-    return cleaned, removed
+                validate(cleaned := on_failure.enter_context(backend.derive(initial, script, _SECONDS)))
+            except Ungradable as problem:
+                failures.append(problem)
+                continue
+            on_failure.pop_all()
+        log.info("%s: removed, for holding the answer: %s", loaded.task.instance_id, some(removed, 3))
+        return cleaned, removed
+    try:
+        validate(initial)
+    except Ungradable as anyway:
+        raise Ungradable(anyway.reason, f"{anyway.detail} {found}", anyway.log) from None
+    detail = f"{found} Without that, the task does not validate. {failures[0].detail}"
+    raise Ungradable("invalid_task", detail, failures[0].log)
 
 
 def find_leaks(key: AnswerKey, statement: str, state: Snapshot, cache: Path) -> list[Leak]:
@@ -77,11 +82,16 @@ def find_leaks(key: AnswerKey, statement: str, state: Snapshot, cache: Path) -> 
     return [Leak(*leak) for leak in json.loads(entry.read_bytes())]
 
 
-def _removal_script(leaks: list[Leak]) -> str:
+def _removal_script(leaks: list[Leak], stand_in: str) -> str:
+    """A package whose path matches `stand_in` is replaced by the repository's own, as it is at the start."""
     lines = ["set -e"]
     for path in sorted({PurePosixPath(leak.remove) for leak in leaks}):
         bytecode = f"{quote(f'{path.parent}/__pycache__/{path.stem}')}.*.pyc {quote(f'{path}c')}"
         lines.append(f"rm -rf -- {quote(str(path))} {bytecode if path.suffix == '.py' else ''}")
+    replaced = {
+        leak.remove: leak.original for leak in leaks if leak.original and re.search(stand_in, leak.remove)
+    }
+    lines += [f"cp -R -- {quote(original)} {quote(path)} || :" for path, original in sorted(replaced.items())]
     return "\n".join(lines)
 
 
@@ -102,7 +112,7 @@ class _Search:
             start = self._read(self._in_repository(addition.path)) if addition.path else b""
             for holder in holders(addition, start or b"", self._statement, self._contents, is_given):
                 if self._read(holder.place.path) is not None:
-                    yield Leak(str(holder.place), self._copy_around(holder.place, addition), False)
+                    yield Leak(str(holder.place), *self._copy_around(holder.place, addition))
         for text, even_if_given in self._key_files():
             for place in self._contents.holding(
                 [whole] if len(whole := squeezed(text)) >= _SHORTEST_COPY else []
@@ -111,7 +121,7 @@ class _Search:
                     not even_if_given and self._is_to_be_worked_on(place)
                 )
                 if not is_meant and self._read(place.path) is not None:
-                    yield Leak(str(place), place.path, place.path in self._committed)
+                    yield Leak(str(place), place.path, is_committed=place.path in self._committed)
 
     def _key_files(self) -> Iterator[tuple[bytes, bool]]:
         """Those whose copies count, and whether they do even among the files to be worked on."""
@@ -154,18 +164,15 @@ class _Search:
             names = dict(sandbox.read([listing]))[listing].data.split(b"\0")[:-1]
         return {self._in_repository(fsdecode(name)) for name in names}
 
-    def _copy_around(self, place: Place, addition: Addition) -> str:
-        """The rest of a later release tells of the fix too, in words that no search would find."""
-        if place.member:
-            return place.path
-        top, changed = PurePosixPath(place.path), PurePosixPath(addition.path)
-        while top.name == changed.name and top.parent.name == changed.parent.name != "":
-            if self._read(f"{top.parent}/__init__.py") is None or self._in_repository(
-                str(changed.parent)
-            ) == str(top.parent):
+    def _copy_around(self, place: Place, addition: Addition) -> tuple[str, str]:
+        """What to remove, and its original. The rest of a later release tells of the fix in other words."""
+        top, changed = PurePosixPath(place.path), PurePosixPath(self._in_repository(addition.path))
+        while addition.path and not place.member and top.parts[-2:] == changed.parts[-2:]:
+            is_package = self._read(f"{top.parent}/__init__.py") is not None
+            if not is_package or top.parent == changed.parent or str(changed.parent) == self._state.workdir:
                 break
             top, changed = top.parent, changed.parent
-        return str(top)
+        return str(top), "" if str(top) == place.path else str(changed)
 
     def _in_repository(self, name: str) -> str:
         return posixpath.normpath(posixpath.join(self._state.workdir, name))

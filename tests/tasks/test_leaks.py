@@ -21,7 +21,8 @@ from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.tasks.leaks import find_leaks
 from support.lookalike_files import HIDDEN_TEST, REFERENCE
 from support.lookalikes import FORMATS
-from support.shop import BROKEN, MENDED, shop_row, write_tasks
+from support.shop import BROKEN, MENDED, patch, shop_row, write_tasks
+from support.task_rows import write_files
 
 FIX = REFERENCE.encode()
 
@@ -155,3 +156,17 @@ def test_a_task_that_needs_what_holds_the_answer_is_excluded_with_the_path(tmp_p
     (result,) = read_results(tmp_path / "run")
     assert (result.outcome, result.reason) == ("excluded", "invalid_task")
     assert "/opt/shop-2.tgz (later/shop.py)" in result.detail
+
+
+@pytest.mark.slow
+def test_a_later_release_that_a_tool_needs_gives_way_to_the_projects_own(tmp_path, cache):
+    row = shop_row(patch=patch("till/sums.py", BROKEN, MENDED))
+    row["environment"] |= {
+        "install": f"mkdir -p /opt/tool; cp -r till /opt/tool; printf '{MENDED}' >/opt/tool/till/sums.py",
+        "test_command": "python /opt/tool/till/sums.py && python -m pytest -rA",
+    }
+    tasks = write_tasks(tmp_path, row)
+    files = {"till/__init__.py": "", "till/sums.py": BROKEN, "shop.py": "from till.sums import bill\n"}
+    write_files(tmp_path / "shop", files)
+    with probe_resume.open_task(tasks, "shop", cache=cache) as task:
+        assert dict(task.initial.read(["/opt/tool/till/sums.py"])).popitem()[1].data == BROKEN.encode()

@@ -1,1 +1,1 @@
-"""Making a task from a fix commit."""
+"""Making tasks from a repository's fix commits."""

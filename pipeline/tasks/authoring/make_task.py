@@ -1,105 +1,222 @@
 """From a fix commit to a validated task row."""
 
+import os
 import re
 import shlex
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
-
-from packaging.requirements import InvalidRequirement, Requirement
+from typing import Any, Literal
 
 from probe_resume.graders.answer_key import ListedTests
-from probe_resume.graders.discovery import discover
-from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
-from probe_resume.pipeline.core.plain import Plain
+from probe_resume.graders.discovery import Skipped, discover
+from probe_resume.graders.logs import require_reader
+from probe_resume.graders.patches.apply import key_files
+from probe_resume.graders.unstated import find_unstated
+from probe_resume.pipeline.core.errors import ExclusionReason, HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.environments.spec import image_from
 from probe_resume.pipeline.sandbox.backends import Backends
+from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.sandbox.prepare import prepare
-from probe_resume.pipeline.sandbox.settings import SandboxSettings
-from probe_resume.pipeline.tasks.authoring.commit import FixCommit
-from probe_resume.pipeline.tasks.authoring.requirements import declared_requirements, pinned
+from probe_resume.pipeline.tasks.authoring.commits import FixCommit
+from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions
+from probe_resume.pipeline.tasks.authoring.python_environment import PythonEnvironments
+from probe_resume.pipeline.tasks.authoring.statements import StatementWriter, UnfitStatement
+from probe_resume.pipeline.tasks.leaks import without_leaks
 from probe_resume.pipeline.tasks.swebench import swebench_task
 
 Row = dict[str, Any]
+Cause = ExclusionReason | Literal["skipped", "environment", "statement", "error"]
+
+_MOST_ENVIRONMENTS = 5
+_REPEATS = 1  # of the reference, which has passed twice already
+_EASY_LINES, _MEDIUM_LINES = 10, 50
+# Of several tries at one commit, the one that got furthest gives the cause.
+_BY_PROGRESS = ("environment", "reference_fails", "passes_unpatched", "skipped")
+_INDEX_IS_DOWN = re.compile(r"error sending request|Failed to fetch:")
 _TEST_MODULE = re.compile(r"(?s)(?:.*/)?(?:test[^/]*|[^/]*_tests?)\.py")
+# Without that option, one file that cannot import before the fix would hide all the others' tests.
+_PYTEST = "python -m pytest -rA --continue-on-collection-errors {tests}"
+_PARSERS = {
+    r"\bgo test|gotestsum": "gotest",
+    r"\bcargo ": "cargo",
+    r"\bvitest": "vitest",
+    r"\bjest": "jest",
+    r"\bmvnw?\b": "maven",
+    r"phpunit": "phpunit",
+}
+_OTHER_LANGUAGES = {
+    "go.mod": ("Go", "go test -v ./..."),
+    "Cargo.toml": ("Rust", "cargo test --offline --no-fail-fast"),
+    "package.json": ("JavaScript", "npx jest --verbose {tests}"),
+    "pom.xml": ("Java", "mvn -o test"),
+    "composer.json": ("PHP", "vendor/bin/phpunit --testdox {tests}"),
+}
 
 
-class Recipe(Plain):
-    """What the user may choose. The rest is read from the commit."""
+class Rejected(Exception):
+    """The commit makes no task."""
 
-    instance_id: str | None = None
-    statement: str | None = None
-    tier: str | None = None
-    python: str = f"{sys.version_info.major}.{sys.version_info.minor}"
-    requirements: tuple[str, ...] = ()
-    install: str | None = None
-    test_command: str | None = None
-    test_timeout: float = 1800
+    def __init__(self, cause: Cause, detail: str, log: str = "") -> None:
+        super().__init__(cause, detail, log)
+        self.cause: Cause = cause
+        self.detail, self.log = detail, log
 
 
-def make_task(repo: str, commit: str, recipe: Recipe, settings: SandboxSettings) -> Row:
-    """Raises InputError, with the evidence, where the commit makes no gradable task."""
+class TaskMaker:
+    """Shared by the commits of one command, from any thread. Relative paths in rows start at `folder`."""
+
+    def __init__(
+        self, options: AuthoringOptions, writer: StatementWriter, backends: Backends, folder: Path
+    ) -> None:
+        self._options, self._writer, self._backends, self._folder = options, writer, backends, folder
+        self._cache = backends.settings.cache
+        command = options.test_command or ""
+        likely = (name for pattern, name in _PARSERS.items() if re.search(pattern, command))
+        parser = options.log_parser or next(likely, None)
+        self._parser = parser and f"parse_log_{parser.removeprefix('parse_log_')}"
+        if self._parser:
+            require_reader(self._parser)
+
+    def require_python(self, commits: list[FixCommit]) -> None:
+        """Say what to give for another language, before anything is built."""
+        in_python = any(path.endswith(".py") for commit in commits for path in commit.test_paths)
+        if self._options.has_image or self._options.test_command or in_python or not commits:
+            return
+        known = (found for name, found in _OTHER_LANGUAGES.items() if name in commits[0].files)
+        language, command = next(known, ("", "COMMAND"))
+        if language or not any(path.endswith(".py") for path in commits[0].files):
+            raise InputError(
+                f"Its tests are {f'in {language}' if language else 'not in Python'}. Give --image or "
+                "--dockerfile, with git, the language's tools and the project's dependencies in it, and "
+                f"--test-command {shlex.quote(command)}."
+            )
+
+    def make(self, commit: FixCommit, instance_id: str | None = None) -> Row:
+        """Raises Rejected, or HarnessFault where the commit is not to blame."""
+        if not (commit.fix_paths and commit.test_paths):
+            raise Rejected(
+                "invalid_task", f"It changes {'no test' if commit.fix_paths else 'nothing but tests'}."
+            )
+        row, options = self._draft(commit, instance_id), self._options
+        tests = [
+            x
+            for x in commit.test_paths
+            if x in commit.files and (options.has_image or _TEST_MODULE.fullmatch(x))
+        ]
+        command = (options.test_command or _PYTEST).replace("{tests}", shlex.join(tests)).rstrip()
+        if not options.has_image:
+            return self._in_python(commit, row, command)
+        dockerfile = options.dockerfile and os.path.relpath(
+            options.dockerfile.resolve(), self._folder.resolve()
+        )
+        image = options.image and image_from(Path.cwd(), options.image)
+        column = {
+            "image": image,
+            "dockerfile": dockerfile,
+            "install": options.install,
+            "test_command": command,
+        }
+        return self._completed(commit, row, {name: cell for name, cell in column.items() if cell})
+
+    def _draft(self, commit: FixCommit, instance_id: str | None) -> Row:
+        name = re.sub(r"\W+", "-", commit.repository.name.rpartition("/")[2])
+        size = len(re.findall(rb"(?m)^(?!\+\+\+ |--- )[-+]", commit.patch(commit.source_paths)))
+        tier = "easy" if size <= _EASY_LINES else "medium" if size <= _MEDIUM_LINES else "hard"
+        return {
+            "instance_id": instance_id or f"{name}-{commit.commit[:10]}",
+            "repo": commit.repository.name,
+            "base_commit": commit.parent,
+            "fix_commit": commit.commit,
+            "created_at": f"{commit.date:%Y-%m-%dT%H:%M:%SZ}",
+            "tier": self._options.tier or tier,
+            "statement_source": "",
+            "problem_statement": "(not written yet)",
+            "patch": commit.patch(commit.fix_paths).decode(errors="surrogateescape"),
+            "test_patch": commit.patch(commit.test_paths).decode(errors="surrogateescape"),
+            "FAIL_TO_PASS": [],
+            "PASS_TO_PASS": [],
+            **({"log_parser": self._parser} if self._parser else {}),
+        }
+
+    def _in_python(self, commit: FixCommit, row: Row, command: str) -> Row:
+        with _rejecting("environment"):
+            environments = PythonEnvironments(commit, self._options, self._cache)
+        choice, tried = environments.first(), {}
+        while True:
+            try:
+                with _rejecting("environment"):
+                    column = environments.column(choice, command)
+                return self._completed(commit, row, column)
+            except Rejected as rejected:
+                tried[choice] = rejected
+                may_help = rejected.cause in _BY_PROGRESS and len(tried) < _MOST_ENVIRONMENTS
+                ahead = (
+                    other
+                    for failed, why in reversed(tried.items() if may_help else {}.items())
+                    for other in environments.after(failed, why.cause, f"{why.detail}\n{why.log}")
+                )
+                if not (following := next((other for other in ahead if other not in tried), None)):
+                    break
+                choice = following
+        choice = max(tried, key=lambda x: (*_BY_PROGRESS, tried[x].cause).index(tried[x].cause))
+        logs = (f"===== {each}: {why.cause}. {why.detail}\n{why.log}" for each, why in tried.items())
+        raise Rejected(
+            tried[choice].cause,
+            f"On {choice}: {tried[choice].detail}",
+            "\n".join([*environments.notes, *logs]),
+        )
+
+    def _completed(self, commit: FixCommit, row: Row, column: Row) -> Row:
+        """With its lists of tests and its statement, and validated as a run will validate it."""
+        row = row | {"environment": {"source": {"git": commit.repository.source_of(commit.parent)}, **column}}
+        loaded = swebench_task("The new row", row, self._folder)
+        assert isinstance(loaded.key, ListedTests)
+        environment, timeout = loaded.task.environment, self._options.test_timeout
+        backend = self._backends.choose(environment)
+        with ExitStack() as held:
+            with _rejecting("environment"):
+                states = held.enter_context(prepare(environment, backend))
+            with _rejecting(None):
+                key = discover(loaded.key, states.initial, timeout)
+
+                def validate(initial: Snapshot) -> None:
+                    key.grader(states.base, initial, timeout).validate(
+                        self._cache, _REPEATS, self._backends.settings
+                    )
+
+                listed = loaded.model_copy(update={"key": key})
+                initial = held.enter_context(
+                    without_leaks(listed, states.initial, backend, validate, self._cache)[0]
+                )
+                validate(initial)
+                fix, hidden = (key_files(x, "commit", initial) for x in (key.reference_patch, key.test_patch))
+                tests = (*key.fail_to_pass, *key.pass_to_pass)
+                statement = self._writer.write(
+                    commit, cache(lambda x: find_unstated(x, initial, fix, hidden, tests))
+                )
+        return row | {
+            "statement_source": statement.source,
+            **({"statement_edits": list(statement.edits)} if statement.edits else {}),
+            "problem_statement": statement.text,
+            "FAIL_TO_PASS": list(key.fail_to_pass),
+            "PASS_TO_PASS": list(key.pass_to_pass),
+        }
+
+
+@contextmanager
+def _rejecting(cause: Cause | None) -> Iterator[None]:
+    """Turns a step's failure into a rejection. Without `cause`, the failure gives its own."""
     try:
-        try:
-            row = _draft(FixCommit.find(repo, commit, settings.cache), recipe)
-        except HarnessFault as fault:  # a repository or a Python that is not to be had
-            raise InputError(" ".join(str(fault).split())) from None
-        return _with_tests(row, recipe.test_timeout, settings)
+        yield
     except Ungradable as problem:
-        raise InputError(f"{commit} makes no task ({problem.reason}). {problem}") from None
-
-
-def _draft(commit: FixCommit, recipe: Recipe) -> Row:
-    fix, tests = commit.split()
-    if not (fix and tests):
-        raise Ungradable("invalid_task", f"It changes {'no test' if fix else 'nothing but tests'}.")
-    files = commit.files()
-    name = re.sub(r"\W+", "-", Path(commit.source).name.removesuffix(".git"))
-    roots = [f"/testbed/{top}" for top in ("src", "lib") if _is_import_root(top, files)]
-    modules = [path for path in tests if _TEST_MODULE.fullmatch(path) and path in files]
-    # Without that option, one file that cannot import before the fix would hide all the others' tests.
-    pytest = ["python", "-m", "pytest", "-rA", "--continue-on-collection-errors", *modules]
-    return {
-        "instance_id": recipe.instance_id or f"{name}-{commit.commit[:10]}",
-        "repo": name,
-        "base_commit": commit.parent,
-        "problem_statement": recipe.statement or commit.message,
-        **({"tier": recipe.tier} if recipe.tier else {}),
-        "patch": commit.patch(fix).decode(errors="surrogateescape"),
-        "test_patch": commit.patch(tests).decode(errors="surrogateescape"),
-        "FAIL_TO_PASS": [],
-        "PASS_TO_PASS": [],
-        "environment": {
-            "source": {"git": commit.source},
-            "python": recipe.python,
-            "requirements": _requirements(commit, recipe),
-            "env": {"PYTHONPATH": ":".join([*roots, "/testbed"])},
-            **({"install": recipe.install} if recipe.install else {}),
-            "test_command": recipe.test_command or shlex.join(pytest),
-        },
-    }
-
-
-def _is_import_root(folder: str, files: Sequence[str]) -> bool:
-    holds_python = any(path.startswith(f"{folder}/") and path.endswith(".py") for path in files)
-    return holds_python and f"{folder}/__init__.py" not in files
-
-
-def _requirements(commit: FixCommit, recipe: Recipe) -> list[str]:
-    for text in recipe.requirements:
-        try:
-            Requirement(text)
-        except InvalidRequirement:
-            raise InputError(f"--requirement takes a package, such as six==1.16, not {text!r}.") from None
-    runner = ["pytest"] if "pytest" in (recipe.test_command or "pytest") else []
-    return pinned([*declared_requirements(commit), *recipe.requirements, *runner], recipe.python)
-
-
-def _with_tests(row: Row, timeout: float, settings: SandboxSettings) -> Row:
-    loaded = swebench_task("The new row", row, Path.cwd())
-    assert isinstance(loaded.key, ListedTests)
-    environment = loaded.task.environment
-    with Backends(settings) as backends, prepare(environment, backends.choose(environment)) as prepared:
-        key = discover(loaded.key, prepared.initial, timeout)
-        key.grader(prepared.base, prepared.initial, timeout).validate(settings.cache, 2, settings)
-    return row | {"FAIL_TO_PASS": list(key.fail_to_pass), "PASS_TO_PASS": list(key.pass_to_pass)}
+        own: Cause = "skipped" if isinstance(problem, Skipped) else problem.reason
+        raise Rejected(cause or own, problem.detail, problem.log) from None
+    except UnfitStatement as problem:
+        raise Rejected("statement", str(problem)) from None
+    except HarnessFault as fault:
+        is_about_packages = "requirements" in str(fault) or "has no Python" in str(fault)
+        if not (cause and is_about_packages) or _INDEX_IS_DOWN.search(str(fault)):
+            raise
+        raise Rejected(cause, str(fault)) from None

@@ -1,0 +1,297 @@
+import json
+import os
+import subprocess
+
+import pytest
+
+from probe_resume.pipeline.agents.models.scripted import Say, ScriptedServer, in_order
+from probe_resume.pipeline.agents.models.settings import ModelSettings
+from probe_resume.pipeline.batch.mining import TaskFile
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.tasks.authoring import python_environment
+from probe_resume.pipeline.tasks.authoring.commits import Repository
+from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions
+from probe_resume.pipeline.tasks.authoring.project import Project
+from probe_resume.pipeline.tasks.authoring.python_environment import Choice, PythonEnvironments
+from probe_resume.pipeline.tasks.authoring.statements import StatementWriter, UnfitStatement
+from support.shop import BROKEN, HIDDEN_TEST, MENDED, PYTHON, VISIBLE_TEST
+from support.task_rows import write_files
+
+START = {"src/shop.py": BROKEN, "tests/test_shop.py": VISIBLE_TEST}
+FIX = {
+    "src/shop.py": MENDED,
+    "tests/test_shop.py": HIDDEN_TEST + "\n\ndef test_broken():\n    assert False\n",
+}
+SKIPPED = "import pytest\n\n@pytest.mark.skip(reason='needs a till')\ndef test_till():\n    pass\n"
+
+
+@pytest.fixture(autouse=True)
+def no_downloads_of_python(monkeypatch):
+    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
+
+
+def git(folder, script, day="2025-03-03"):
+    who = {"NAME": "a", "EMAIL": "a@example.invalid", "DATE": f"{day}T12:00:00Z"}
+    env = {f"GIT_{role}_{name}": who[name] for role in ("AUTHOR", "COMMITTER") for name in who}
+    subprocess.run(["sh", "-ec", script], cwd=folder, env=env | {"PATH": os.environ["PATH"]}, check=True)
+
+
+def commit(folder, name, files, message=None, day="2025-03-03"):
+    write_files(folder, files)
+    script = "git init -qb main 2>&-; git config diff.noprefix true; git add -A; "
+    git(folder, f"{script} git commit -qm '{message or f'The {name}'}'; git tag {name}", day)
+    return folder
+
+
+def last_commit(folder):
+    repository = Repository.open(str(folder), "HEAD", folder.parent / "cache")
+    return repository.commit(repository.head)
+
+
+def rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def repo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("made") / "my shop"
+    commit(folder, "start", START)
+    commit(folder, "fix", FIX | {"é.bin": "\0"})
+    commit(folder, "idle", {"src/idle.py": "", "tests/test_more.py": VISIBLE_TEST})
+    commit(folder, "skipped", {"src/till.py": "", "tests/test_till.py": SKIPPED})
+    return commit(folder, "docs", {"README.md": "x", "tests/test_more.py": ""})
+
+
+@pytest.mark.slow
+def test_a_clone_is_mined_into_rows_that_travel_and_a_second_try_repeats_nothing(repo, cli, tmp_path):
+    git(
+        tmp_path,
+        f"git clone -q 'file://{repo}' clone; git -C clone remote set-url origin file:///gone/shop.git",
+    )
+    tasks = tmp_path / "tasks.jsonl"
+    mining = ("mine", tmp_path / "clone/src", "--out", tasks, "--python", PYTHON, "--workers", 2)
+    mined = cli(*mining)
+    assert mined.returncode == 0, mined.stderr
+    assert "1  passes_unpatched" in mined.stdout and "1  skipped" in mined.stdout and "a till" in mined.stdout
+    (row,) = rows(tasks)
+    assert row["FAIL_TO_PASS"] == ["tests/test_shop.py::test_five_at_three"]
+    assert row["PASS_TO_PASS"] == ["tests/test_shop.py::test_two_at_two"]
+    assert (row["problem_statement"], row["statement_source"]) == ("The fix\n", "commit message")
+    assert (row["created_at"], row["tier"]) == ("2025-03-03T12:00:00Z", "easy")
+    assert row["environment"]["source"] == {"git": "file:///gone/shop.git"}
+    assert "pytest==8.3.4" in row["environment"]["requirements"]  # the newest when that month began
+    assert "tests/" not in row["patch"] and "src/" not in row["test_patch"]
+    logs = {path: path.stat().st_mtime_ns for path in tmp_path.glob("tasks-rejects/*.log")}
+    assert len(logs) == 2 and all("test session starts" in path.read_text() for path in logs)
+    assert cli(*mining).stdout == mined.stdout
+    assert rows(tasks) == [row] and logs == {path: path.stat().st_mtime_ns for path in logs}
+    graded = cli("grade", tasks, "--predictions", "gold", "--out", tmp_path / "run", "--no-validate")
+    assert rows(tmp_path / "run/results.jsonl")[0]["outcome"] == "resolved", graded.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.needs("gcc")
+def test_setup_py_is_read_and_a_fix_in_c_is_rebuilt(cli, tmp_path):
+    module = (
+        '#include <Python.h>\nstatic PyModuleDef m = {PyModuleDef_HEAD_INIT, "fast", "%s"};\n'
+        "PyMODINIT_FUNC PyInit_fast(void) { return PyModule_Create(&m); }\n"
+    )
+    setup = (
+        "from setuptools import *\nsetup(name='fast', ext_modules=[Extension('fast', ['fast.c'])], "
+        "install_requires=['id' + 'na'], tests_require=['s' + 'ix'])\n"
+    )
+    test = "import fast, idna, six\ndef test_doc():\n    assert fast.__doc__ == 'right'\n"
+    folder = commit(tmp_path / "fast", "start", {"fast.c": module % "wrong", "setup.py": setup})
+    commit(folder, "fix", {"fast.c": module % "right", "test_fast.py": test})
+    made = cli("make-task", folder, "HEAD", "--python", PYTHON)
+    assert made.returncode == 0, made.stderr
+    assert json.loads(made.stdout)["FAIL_TO_PASS"] == ["test_fast.py::test_doc"]
+
+
+@pytest.mark.slow
+def test_another_language_is_told_what_to_give_and_then_gets_a_task(cli, docker_settings, tmp_path):
+    check = "grep -q right a.go && echo '--- PASS: TestA (0.00s)' || echo '--- FAIL: TestA (0.00s)'\n"
+    folder = commit(tmp_path / "a", "start", {"go.mod": "", "a.go": "wrong\n"})
+    commit(folder, "fix", {"a.go": "right\n", "a_test.go": check})
+    refused = cli("make-task", folder, "HEAD")
+    assert refused.returncode == 2 and "--image" in refused.stderr and "go test -v" in refused.stderr
+    given = ("--image", docker_settings.base_image, "--test-command", "sh {tests}", "--log-parser", "gotest")
+    made = cli("make-task", folder, "HEAD", *given, "--backend", "docker")
+    assert made.returncode == 0, made.stderr
+    assert json.loads(made.stdout)["FAIL_TO_PASS"] == ["TestA"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "message"),
+    [
+        ("{}/none", "fix", "not a git repository"),
+        ("{}", "--all", "has no commit"),
+        ("{}", "start", "no parent"),
+        ("file://{}/none", "fix", "not be mirrored"),
+    ],
+)
+def test_a_wrong_repository_or_commit_is_named(folder, name, message, repo, tmp_path):
+    with pytest.raises(InputError, match=message):
+        repository = Repository.open(folder.format(repo), name, tmp_path)
+        repository.commit(repository.head)
+
+
+def test_a_partial_clone_is_read_from_its_remote(tmp_path):
+    origin = commit(commit(tmp_path / "origin", "start", START), "fix", FIX)
+    git(
+        origin,
+        "git config uploadpack.allowFilter true; git clone -qn --filter=blob:none file://$PWD ../partial",
+    )
+    assert b"+    return unit_price * units" in last_commit(tmp_path / "partial").patch(["src/shop.py"])
+    origin.rename(tmp_path / "gone")
+    with pytest.raises(InputError, match="partial clone"):
+        Repository.open(str(tmp_path / "partial"), "HEAD", tmp_path / "other-cache")
+
+
+def test_each_change_is_a_candidate_once_and_a_merge_only_where_its_parts_are_not(tmp_path):
+    folder = commit(tmp_path / "shop", "start", START, day="2020-01-01")
+    git(folder, "git checkout -qb one")
+    commit(folder, "whole", FIX, day="2020-02-01")
+    git(folder, "git checkout -qb two main")
+    commit(commit(folder, "source", {"src/b.py": "b"}), "tests", {"tests/test_b.py": "b"})
+    git(
+        folder, "git checkout -q main; git merge -q --no-ff -m 'Merge #1' one; git merge -q -m 'Merge #2' two"
+    )
+    git(folder, "git remote add origin https://me:token@example.invalid/acme/shop.git")
+    repository = Repository.open(str(folder), "HEAD", tmp_path / "cache")
+    merge, whole = repository.candidates(None)
+    assert (whole.message, whole.merge_message().strip()) == ("The whole\n", "Merge #1")
+    assert merge.message.split() == ["Merge", "#2", "The", "tests", "The", "source"]
+    assert [*repository.candidates("2024-01-01")] == [*repository.candidates("whole")] == [merge]
+    assert (repository.name, repository.source_of(whole.parent)) == (
+        "acme/shop",
+        "https://example.invalid/acme/shop.git",
+    )
+    with pytest.raises(InputError, match="--since takes"):
+        next(repository.candidates("last tuesday"))
+
+
+PROJECTS = {
+    "standard": {
+        "pyproject.toml": """
+            [project]
+            name = "My_Shop"
+            dependencies = ["six>=1"]
+            optional-dependencies = {test = ["my-shop[x]"], x = ["idna"], docs = ["sphinx"]}
+            [dependency-groups]
+            dev = ["mypy", "PyYAML"]
+        """
+    },
+    "poetry": {
+        "pyproject.toml": """
+            [tool.poetry]
+            name = "shop"
+            dependencies = {python = "^3.8", six = "*", lxml = {version = "^4", optional = true}}
+            dev-dependencies = {mypy = "^1", pyyaml = "~6.0"}
+            group.test.dependencies.idna = {version = "^3.1", python = ">=3.8"}
+        """
+    },
+    "lists": {
+        "setup.cfg": "[metadata]\nname = shop\n[options.extras_require]\nweb =\n  idna\nother = lxml\n",
+        "requirements.txt": "-e .[web]  # ours\n-r requirements/lint.txt\nPyYAML==6.0 \\\n  --hash=sha256:00\n",
+        "requirements/lint.txt": "mypy\n",
+        "tox.ini": "[testenv]\ndeps =\n  six\n  docs: sphinx\n",
+    },
+}
+
+
+@pytest.mark.parametrize("kind", PROJECTS)
+def test_requirements_are_those_of_the_project_and_its_tests(kind, tmp_path):
+    folder = commit(tmp_path / "shop", "start", START)
+    project = Project(
+        last_commit(commit(folder, "fix", PROJECTS[kind] | {"tests/test_a.py": "import yaml\n"}))
+    )
+    assert {each.name.lower() for each in project.requirements(all_groups=False)} == {"six", "idna", "pyyaml"}
+    assert "mypy" in {each.name for each in project.requirements(all_groups=True)}
+
+
+@pytest.mark.parametrize(
+    ("day", "metadata", "python"),
+    [
+        ("2021-06-01", "", "3.9"),
+        ("2021-06-01", 'requires-python = ">=3.10"', "3.10"),
+        ("2025-06-01", 'classifiers = ["Programming Language :: Python :: 3.11"]', "3.11"),
+    ],
+)
+def test_the_python_is_chosen_by_date_and_metadata(day, metadata, python, tmp_path, monkeypatch):
+    monkeypatch.setattr(python_environment, "_is_available", lambda *_, **__: True)
+    folder = commit(tmp_path / "shop", "start", START)
+    commit(folder, "fix", {"pyproject.toml": f"[project]\n{metadata}"}, day=day)
+    environments = PythonEnvironments(last_commit(folder), AuthoringOptions(), tmp_path)
+    assert environments.first() == Choice(python)
+    skip = "SKIPPED [1] tests/test_a.py:3: requires Python 3.13"
+    assert next(environments.after(Choice(python), "skipped", skip)) == Choice("3.13")
+
+
+def test_a_lock_file_gives_the_versions(tmp_path, cache):
+    files = {"requirements.txt": "six\nidna\n", "uv.lock": '[[package]]\nname = "six"\nversion = "1.15.0"\n'}
+    folder = commit(commit(tmp_path / "shop", "start", START), "fix", files)
+    column = PythonEnvironments(last_commit(folder), AuthoringOptions(), cache).column(Choice(PYTHON), ":")
+    assert {"six==1.15.0", "idna==3.10"} <= set(column["requirements"])
+
+
+@pytest.fixture
+def telling(tmp_path):
+    message = (
+        "Mend the bill (#7)\n\nNow it does return  unit_price*units.\n\nSigned-off-by: A <a@example.invalid>"
+    )
+    return last_commit(commit(commit(tmp_path / "shop", "start", START), "fix", FIX, message))
+
+
+def lacks_a_name(text):
+    return () if "bulk_rate" in text else ("bulk_rate",)
+
+
+def test_a_message_loses_the_fix_and_gains_what_is_unstated(telling):
+    statement = StatementWriter(None, None, None).write(telling, lacks_a_name)
+    assert (
+        statement.text
+        == "Mend the bill (#7)\n\nNow it does [...].\n\nUse these names and texts exactly:\n- `bulk_rate`\n"
+    )
+    assert len(statement.edits) == 2
+
+
+def test_the_issue_that_a_pull_request_closes_comes_before_it(telling, tmp_path):
+    pull = {"number": 7, "title": "Multiply", "body": "Fixes #3", "mergeCommit": None}
+    issues = [
+        {"number": number, "title": "Wrong bill", "body": f"<!-- form -->Report {number}"}
+        for number in (3, 4)
+    ]
+    for listed, source, text in (
+        ([pull], "pull request #7", "Multiply"),
+        ([pull, *issues], "issue #3", "Report 3"),
+    ):
+        (tmp_path / "issues.json").write_text(json.dumps(listed))
+        statement = StatementWriter(None, tmp_path / "issues.json", None).write(telling, lambda _: ())
+        assert statement.source == source and text in statement.text and "form" not in statement.text
+
+
+def test_a_model_is_told_what_is_wrong_with_its_statement(telling):
+    drafts = [
+        "Use return unit_price * units, with a bulk_rate.",
+        "See test_five_at_three.",
+        "Add a bulk_rate.",
+    ]
+    with ScriptedServer(in_order(*map(Say, [*drafts, *drafts[:1] * 3]))) as server:
+        writer = StatementWriter(None, None, ModelSettings(name="m", base_url=server.base_url))
+        statement = writer.write(telling, lacks_a_name)
+        assert (statement.text, statement.source) == ("Add a bulk_rate.\n", "model m")
+        asked = json.dumps(server.requests[2].body)
+        assert all(x in asked for x in ("quotes the change", "does not give `bulk_rate`", "names the test"))
+        with pytest.raises(UnfitStatement, match="quotes the change"):
+            writer.write(telling, lacks_a_name)
+
+
+def test_a_row_that_a_kill_cut_short_is_dropped_and_other_text_is_refused(tmp_path):
+    path = tmp_path / "tasks.jsonl"
+    path.write_text('{"instance_id": "a"}\n{"instance_id": "b", "pat')
+    TaskFile(path).add({"instance_id": "b"})
+    assert rows(path) == [{"instance_id": "a"}, {"instance_id": "b"}]
+    path.write_text("notes")
+    with pytest.raises(InputError, match="other than task rows"):
+        TaskFile(path)
