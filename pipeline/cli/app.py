@@ -13,7 +13,7 @@ from probe_resume import __version__
 from probe_resume.pipeline.cli.batches import demo, grade, regrade, run, status, validate
 from probe_resume.pipeline.cli.export import export
 from probe_resume.pipeline.cli.machine import clean, doctor, prepare
-from probe_resume.pipeline.cli.make_task import make_task
+from probe_resume.pipeline.cli.make_task import make_task, mine
 from probe_resume.pipeline.cli.options import add_parameters
 from probe_resume.pipeline.cli.prompts import prompts
 from probe_resume.pipeline.cli.report import compare, report
@@ -39,6 +39,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     prompts,
     export,
     tiers,
+    mine,
     make_task,
     clean,
 )

@@ -44,6 +44,8 @@ def left_out_of(source: FolderSource, cache: Path) -> LeftOut:
             return path.is_file() and _is_our_file(path)
         if path.name == "repos_cache" or (path / "CACHEDIR.TAG").is_file() or _is_run(path):
             return True
+        if (path / "critic_system.jinja").is_file() and all(x.suffix == ".jinja" for x in path.iterdir()):
+            return True  # from `prompts`
         named.update(_exported(path))
         return any(path.iterdir()) and all(map(is_output, path.iterdir()))  # such as runs/
 

@@ -1,6 +1,6 @@
 """From what the user typed to tasks and their keys."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,7 +35,9 @@ def tasks_of_run(manifest: RunManifest, ids: Collection[str], source: str | None
     source = source or manifest.source
     with _file_faults_as_input_errors():
         found = _by_id(source, options.loader)
-        tasks = _finished([entry.load() for name, entry in found.items() if name in ids], options)
+        tasks = _finished(
+            [entry.load() for name, entry in found.items() if name in ids], options, manifest.noted
+        )
     return _gradable(source, tasks)
 
 
@@ -62,7 +64,7 @@ def chosen_tasks(source: str, options: TaskOptions) -> tuple[list[Entry], list[L
                 f"{source}: these {len(ids):,} rows are over the limit of {MAX_FILE_BYTES // 2**20:,} MiB. "
                 "Choose fewer, with --sample, --shard or --only."
             )
-        return [found[name] for name in ids], _finished(list(map(load, ids)), options)
+        return [found[name] for name in ids], _finished(list(map(load, ids)), options, dict(options))
 
 
 def missing_scripts(tasks: Sequence[LoadedTask]) -> str | None:
@@ -77,11 +79,16 @@ def missing_scripts(tasks: Sequence[LoadedTask]) -> str | None:
     )
 
 
-def _finished(tasks: list[LoadedTask], options: LoadOptions) -> list[LoadedTask]:
+def _finished(
+    tasks: list[LoadedTask], options: LoadOptions, settings: Mapping[str, object]
+) -> list[LoadedTask]:
+    """`settings` are all of the command's, which may name the variables that hold its keys."""
     if any(local_folder(each.task.environment) for each in tasks):
         from probe_resume.pipeline.tasks.withholding import Withholder  # it needs numpy
 
-        tasks = list(map(Withholder().apply, tasks))
+        tasks = list(
+            map(Withholder([x for name, x in settings.items() if name.endswith("key_variable")]).apply, tasks)
+        )
     return with_template(tasks, options.image_template) if options.image_template else tasks
 
 

@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -35,7 +35,8 @@ _HOLDS_A_SECRET = b"(holds-a-secret)"
 class Withholder:
     """Reads each folder once, however many rows share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, key_variables: Collection[object] = ()) -> None:
+        self._secrets = _secrets_in_use(key_variables)
         self._folders: dict[Path, _Folder] = {}
 
     def apply(self, loaded: LoadedTask) -> LoadedTask:
@@ -44,15 +45,15 @@ class Withholder:
             return loaded
         folder = environment.source.folder
         if folder not in self._folders:
-            self._folders[folder] = _Folder(folder)
+            self._folders[folder] = _Folder(folder, self._secrets)
         source = FolderSource(folder=folder, withheld=self._folders[folder].withheld_from(loaded))
         return loaded.in_environment(environment.model_copy(update={"source": source}))
 
 
 class _Folder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, secrets: set[bytes]) -> None:
         self._folder = folder
-        self._secrets = _secrets_in_use()
+        self._secrets = secrets
         self._with_secret: set[str] = set()
         self._with_row: dict[str, set[str]] = defaultdict(set)  # by the id of a task or prediction
         self._contents = Contents([LineIndex.of(self._files(), self._readings)])
@@ -129,11 +130,12 @@ class _Folder:
         return b"\n".join([text, re.sub(rb"\n[>E] ", b"\n", quoted), *marks])
 
 
-def _secrets_in_use() -> set[bytes]:
+def _secrets_in_use(key_variables: Collection[object]) -> set[bytes]:
     values = (
         value.strip()
         for name, value in os.environ.items()
-        if (_NAMES_A_SECRET.search(name) or value.startswith("sk-")) and not value.startswith(("/", "~"))
+        if (name in key_variables or _NAMES_A_SECRET.search(name) or value.startswith("sk-"))
+        and not value.startswith(("/", "~"))
     )
     return {os.fsencode(x) for x in values if len(x) >= _SHORTEST_SECRET and x not in _PLACEHOLDERS}
 

@@ -9,6 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from probe_resume.pipeline.batch.options import RunOptions
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.sources import source_key, write_source
 from probe_resume.pipeline.tasks.load import load_tasks
@@ -105,6 +106,13 @@ def test_code_that_the_fix_borrows_from_and_common_words_stay(tmp_path, monkeypa
     assert source_in(write_files(write_shop(tmp_path), files)).withheld == ("tasks.jsonl",)
 
 
+def test_a_key_is_withheld_whatever_its_variable_is_called(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAB", KEY)
+    tasks = write_rows(write_files(write_shop(tmp_path), {"notes": KEY}) / "tasks.jsonl", ROW)
+    (loaded,) = load_tasks(tasks, RunOptions(critic_key_variable="LAB"))
+    assert "notes" in loaded.task.environment.source.withheld
+
+
 def test_a_key_in_a_file_that_the_task_needs_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with (write_shop(tmp_path) / "shop.py").open("a") as file:
@@ -125,6 +133,7 @@ def test_our_own_outputs_stay_out_and_leave_the_task_as_it_was(cli, tmp_path):
     run("grade", "tasks.jsonl", "--predictions", "gold", "--out", "runs/gold")
     run("export", "runs/gold", "--out", "out/export")
     run("export", "runs/gold", "--out", ".")
+    run("prompts", "my-prompts")
     run("tiers", "tasks.jsonl", "--out", "tests/tiers.json")
     for form in ("json", "csv", "markdown"):
         (tmp_path / f"figures.{form}").write_text(
