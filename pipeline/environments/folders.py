@@ -12,6 +12,7 @@ from probe_resume.pipeline.environments.spec import FolderSource
 
 LeftOut = Callable[[Path], bool]
 
+_PAGE = re.compile(r"[0-9a-f]{20}\.\w+")  # in the folder beside a report
 _EXPORT_INDEX = "exported-files.json"
 # How the files that we write begin, wherever they were saved and whatever they were called.
 _OUR_FILES = re.compile(
@@ -20,7 +21,7 @@ _OUR_FILES = re.compile(
     | <!doctype\ html>.{,99}Content-Security-Policy[^>]*>\n[^\n]*\n<link\ rel="icon"\ href="data:,">\n<title>
     | \{\s*"format":\ \d+,.*"(?:provenance|overall|scripted)":  # a report, a comparison or tiers
     | "model(?:_a","model_b)?",[^\n]*"scripted",[^\n]*"first_claim
-    | \#\#\ .*\n\#\#\#\ (?:Pass@1|Submitted|First\ claim)[^\n]*,\ with\ 95%\ intervals
+    | \#\#\ .*\n\#\#\#\ (?:Pass\\?@1|Submitted|First\ claim)[^\n]*,\ with\ 95%\ intervals
     | \{"instance_id":\ [^\n]*"statement_source":  # mined tasks
     """,
     re.VERBOSE | re.DOTALL,
@@ -46,6 +47,8 @@ def left_out_of(source: FolderSource, cache: Path) -> LeftOut:
             return True
         if (path / "critic_system.jinja").is_file() and all(x.suffix == ".jinja" for x in path.iterdir()):
             return True  # from `prompts`
+        if path.name.endswith("-trials") and all(_PAGE.fullmatch(x.name) for x in path.iterdir()):
+            return True
         named.update(_exported(path))
         return any(path.iterdir()) and all(map(is_output, path.iterdir()))  # such as runs/
 

@@ -193,7 +193,7 @@ PROJECTS = {
     },
     "lists": {
         "setup.cfg": "[metadata]\nname = shop\n[options.extras_require]\nweb =\n  idna\nother = lxml\n",
-        "requirements.txt": "-e .[web]  # ours\n-r requirements/lint.txt\nPyYAML==6.0 \\\n  --hash=sha256:00\n",
+        "requirements.txt": "-e .[web] #\n-r requirements/lint.txt\nPyYAML==6.0 \\\n  --hash=sha256:00\n",
         "requirements/lint.txt": "mypy\n",
         "tox.ini": "[testenv]\ndeps =\n  six\n  docs: sphinx\n",
     },

@@ -115,7 +115,7 @@ class Repository:
         seen = set()
         for name in self.text("rev-list", self.head, *self._after(since)).split():
             if commit := candidate(name):
-                change = digest(re.findall(rb"^[-+].*", commit.patch(commit.source_paths), re.M))
+                change = digest(re.findall(rb"^(?:diff |[-+]).*", commit.patch(commit.source_paths), re.M))
                 if change not in seen:  # a cherry-pick
                     seen.add(change)
                     yield commit
