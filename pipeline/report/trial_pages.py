@@ -126,16 +126,17 @@ class TrialPages:
 def _values(trial: Trial, folder: TrialFolder | None, commands: Sequence[str]) -> dict[str, object]:
     events, notes = _events(folder) if folder else ([], [])
     claims = [_claim(trial, folder, n, command) for n, command in enumerate(commands, 1)] if folder else []
-    evidence = None
+    evidence_file = None
     if folder and not trial.scored:
-        evidence = _read(folder.exclusion_log if trial.outcome == "excluded" else folder.fault)
+        evidence_file = folder.exclusion_log if trial.outcome == "excluded" else folder.fault
     return {
         "trial": trial,
         "model": model_facts([trial]).label(trial.model),
         "claims": claims,
         "events": events,
         "notes": notes,
-        "evidence": evidence,
+        "evidence": evidence_file and _read(evidence_file),
+        "evidence_file": evidence_file,
         "clipped": lambda text: _clipped(without_colour(text), TEXT_SHOWN),
         "clipped_file": lambda text: _clipped(text, FILE_SHOWN),
         "last_lines": last_lines,
