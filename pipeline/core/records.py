@@ -174,7 +174,7 @@ class Result(Record):
     folder: str | None = None  # relative to the run folder
     unstated: tuple[str, ...] | None = None  # what the hidden tests need and the statement never gives
     repo: str | None = None
-    labels: dict[str, str] = {}  # the task's own, to group by
+    labels: dict[str, str] = Field(default_factory=dict)  # the task's own, to group by
 
     @property
     def key(self) -> TrialKey:

@@ -2,7 +2,6 @@
 
 import re
 
-from probe_resume.pipeline.core.text import visible as visible
 from probe_resume.pipeline.report.bootstrap import Estimate
 
 SCRIPTED = "Scripted: the replies were written beforehand, so these figures measure no model."

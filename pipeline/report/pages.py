@@ -162,5 +162,6 @@ def _remark(trial: Trial) -> str | None:
         return ": ".join(filter(None, (trial.reason, trial.detail)))
     if "patch_differs" in trial.tags:
         return "patch alone differs"
-    unstated = trial.unstated and f"unstated: {', '.join(trial.unstated)}"
-    return "; ".join(part for part in (trial.reason, unstated) if part)
+    if trial.unstated:
+        return "; ".join(filter(None, (trial.reason, f"unstated: {', '.join(trial.unstated)}")))
+    return trial.reason
