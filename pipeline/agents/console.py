@@ -24,6 +24,7 @@ class Console:
     ) -> CommandResult:
         """Run `command`, and record it as a call of `tool` with the arguments `shown`."""
         self.context.check_clock()
+        self.context.checkpoints.acting = self.agent
         record = self.context.transcript.add
         call = {"tool": tool, "command": shown, "fork": self.fork}
         try:

@@ -1,12 +1,12 @@
 """What the agents of one trial share."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.meter import Meter, OutOfMoney
+from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints, Losses, step_key
+from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.interface import Message, Model, Reply, Tool
 from probe_resume.pipeline.agents.prompts import Prompts
 from probe_resume.pipeline.agents.settings import AgentSettings
@@ -27,9 +27,10 @@ class TrialContext:
     meter: Meter
     transcript: Transcript
     ways_to_test: tuple[str, ...] = ()
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
 
     def render(self, template: str, /, **values: object) -> str:
-        return self._prompts.render(template, **{"seconds_left": self.meter.seconds_left, **values})
+        return self._prompts.render(template, **{"seconds_left": self.meter.seconds_to_tell, **values})
 
     def tool(self, key: str, /, **values: object) -> Tool:
         return self._prompts.tool(key, **values)
@@ -40,17 +41,30 @@ class TrialContext:
 
     def check_clock(self) -> None:
         """Guard work that costs time and no money: a reply that is paid for is still carried out."""
-        with suppress(OutOfMoney):
-            self.meter.check()
+        self.meter.check_clock()
 
-    def ask(self, agent: Agent, messages: Sequence[Message], tools: Sequence[Tool]) -> Reply:
-        """One reply from the agent's model, within the trial's limits and on the record."""
+    def news_for(self, agent: Agent) -> str | None:
+        """What the agent must be told before its next reply, where an interruption changed its sandbox."""
+        losses = self.checkpoints.losses(agent)
+        return self.describe(losses) if losses else None
+
+    def describe(self, losses: Losses) -> str:
+        return self.render("interrupted", lost_processes=losses.processes, repeated=losses.repeated)
+
+    def ask(
+        self, agent: Agent, messages: Sequence[Message], tools: Sequence[Tool], question: str = ""
+    ) -> Reply:
+        """One reply from the agent's model, within the trial's limits and on the record.
+
+        A continued trial gets its earlier reply only if `question` is the same.
+        """
         self.meter.check()
         if agent not in self.models:
             raise InputError("The critic asked a model, and has none. Name one, and its endpoint.")
         if self.transcript.characters > MAX_TRIAL_CHARACTERS:
             raise GaveUp("size_cap")
-        reply = self.models[agent].reply(messages, tools, self.meter, agent)
+        model, key = self.models[agent], step_key(f"reply to {agent}", question)
+        reply = self.checkpoints.step(key, lambda: model.reply(messages, tools, self.meter, agent), Reply)
         self.transcript.add(agent, "reply", reply.message.text, usage=reply.usage)
         self.transcript.characters += sum(
             len(call.name) + len(call.arguments) for call in reply.message.calls

@@ -46,6 +46,8 @@ class Conversation:
         self._history.append(Message(role="tool", text=text, call_id=call.id))
 
     def ask(self, tools: Sequence[Tool]) -> Reply:
+        if news := self.context.news_for(self.agent):
+            self.tell(news)
         while size(self._history) > MAX_CHARACTERS and self._make_room():
             pass
         reply = shorter_if_rejected(

@@ -14,6 +14,8 @@ from probe_resume.pipeline.sandbox.layers.host_tools import copy_libraries
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH
 
 _HOME = "/opt/borrowed-tmux"
+_WRAPPER_PATH = "/usr/local/bin/tmux"
+BORROWED_PATHS = (_HOME, _WRAPPER_PATH)
 _SECONDS = 60
 # With its own loader, libraries and locale, it needs nothing from the image but the same processor.
 _WRAPPER = """#!/bin/sh
@@ -53,4 +55,4 @@ def _host_tmux() -> Files:
     for path in glob("/usr/lib/locale/C.*/LC_CTYPE"):
         contents[path.removeprefix("/usr/lib/")] = Path(path).read_bytes()
     files = {f"{_HOME}/{name}": Entry(data, 0o755) for name, data in contents.items()}
-    return files | {"/usr/local/bin/tmux": Entry(_WRAPPER.format(home=_HOME, loader=loader).encode(), 0o755)}
+    return files | {_WRAPPER_PATH: Entry(_WRAPPER.format(home=_HOME, loader=loader).encode(), 0o755)}

@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
-from probe_resume.pipeline.core.errors import BatchStopped
+from probe_resume.pipeline.core.errors import BatchStopped, CapReached
 from probe_resume.pipeline.core.records import Agent, Usage
 
 
@@ -64,11 +64,6 @@ class Meter:
         if self.account:
             self.account.charge(usage)
 
-    def recall(self, agent: Agent, usage: Usage, seconds: float) -> None:
-        """Count a reply that an interrupted attempt at this trial already paid for."""
-        self.usage[agent] += usage
-        self._started -= seconds
-
     def mark(self) -> None:
         self.marked = round(self.seconds, 3)
 
@@ -92,6 +87,14 @@ class Meter:
                 raise BatchStopped("A reply came with no token counts, so the cost cap cannot be enforced.")
             if self.cost_usd >= self._max_cost:
                 raise OutOfMoney
+
+    def check_clock(self) -> None:
+        """The same for work that costs time and no money, which no cost cap stops."""
+        if self.account:
+            with suppress(CapReached):
+                self.account.check()
+        if not self.seconds_left:
+            raise OutOfTime
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Someone's own actor, written in Python and named as module:attribute. A Python critic shares the parts."""
 
 import inspect
+import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, cast
@@ -35,19 +36,28 @@ class Job:
         self._thread = thread
         self._agent: Agent = agent
         self._stubs = Stubs()
+        self._is_in_once = False
 
     @property
     def seconds_left(self) -> float:
-        return self._context.meter.seconds_left
+        return self._context.meter.seconds_to_tell
 
     def ask(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Message:
         """The next message from the run's model: metered, capped, retried and recorded."""
         checked = [Message.model_validate(each) for each in messages]
         offered = [Tool.model_validate(each) for each in tools]
+        # The agent's own thread asks in the same order when a trial is continued. Others may not.
+        question = str(len(checked)) if self._thread.is_current() else repr(checked)
 
         def ask() -> Message:
+            told = []
+            if news := self._context.news_for(self._agent):
+                self._context.transcript.add(self._agent, "prompt", news)
+                told.append(Message(role="user", text=news))
             reply = ask_with_stubs(
-                lambda sent: self._context.ask(self._agent, sent, offered), checked, self._stubs
+                lambda sent: self._context.ask(self._agent, [*sent, *told], offered, question),
+                checked,
+                self._stubs,
             )
             if reply.refused:
                 raise GaveUp("refused")
@@ -62,11 +72,31 @@ class Job:
         usage = Usage(replies=1, input_tokens=input_tokens, output_tokens=output_tokens, cost_usd=cost_usd)
 
         def charge() -> None:
+            self._context.checkpoints.stop_recalling()  # this reply is new, and so may be all that follows
             self._context.meter.charge(self._agent, usage)
             self._context.transcript.add(self._agent, "reply", usage=usage)
-            self._context.meter.check()
+            if not self._is_in_once:  # where the reply has yet to be kept
+                self._context.meter.check()
 
         self._thread.request(charge)
+
+    def once(self, call: Callable[[], Any]) -> Any:
+        """The result of `call`, as JSON gives it back. A continued trial gets it without calling again."""
+        checkpoints = self._context.checkpoints
+
+        def recall() -> list[Any]:
+            self._context.meter.check()
+            return checkpoints.recall("once")
+
+        if earlier := self._thread.request(recall):
+            return earlier[0]
+        self._is_in_once = True
+        try:
+            text = json.dumps(call())
+        finally:
+            self._is_in_once = False
+        self._thread.request(lambda: checkpoints.keep("once", json.loads(text)))
+        return json.loads(text)
 
 
 def import_agent(name: str, role: Literal["agent", "critic"] = "agent") -> Callable[[Job], Any]:

@@ -38,7 +38,11 @@ class UserThread(Resource):
         self._closed = False
         self._lock = threading.Lock()
         # One thread throughout, since the code may hold an event loop or a database connection.
-        threading.Thread(target=self._live, name=f"python-{role}", daemon=True).start()
+        self._thread = threading.Thread(target=self._live, name=f"python-{role}", daemon=True)
+        self._thread.start()
+
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def run(self, code: Callable[[], T]) -> T:
         """Have this thread run `code`, and serve its requests until it returns."""

@@ -22,7 +22,7 @@ _SHELVES = {
     "searches": "results of that search",
     "validations": "validations",
     "agents": "command-line agents",
-    "parcels": "sources sent to this worker",
+    "uploads": "sources sent to this worker",
     "served": "notes of this worker",
 }
 _ENTRY = re.compile(r"[0-9a-f]{20,64}(\.(git|json))?(\.(lock|partial))?")

@@ -10,6 +10,7 @@ ending.json               the LoopRecord, stored before grading began
 environment.json          the EnvironmentRecord
 exclusion.log             the whole log behind an `excluded`
 fault.txt                 the traceback behind an `error`
+checkpoint/               a CheckpointFolder, until the trial is scored
 """
 
 import json
@@ -27,10 +28,11 @@ from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Event, Grade, LoopRecord, Record, Result, TrialKey
 from probe_resume.pipeline.core.text import storable
+from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
 
 R = TypeVar("R", bound=Record)
 TRIALS = "trials"
-JOURNALS = "*.replies.jsonl"
+_JOURNALS = "*.replies.jsonl"  # an unfinished trial's replies in format 1
 _LOOP_RECORD = "ending.json"
 
 
@@ -113,8 +115,9 @@ class TrialFolder:
     def claim(self, number: int) -> ClaimFiles:
         return ClaimFiles(self.path / f"claim-{number}")
 
-    def journal(self, agent: str) -> Path:
-        return self.path / JOURNALS.replace("*", agent)
+    @property
+    def checkpoint(self) -> CheckpointFolder:
+        return CheckpointFolder(self.path / "checkpoint")
 
     def events(self) -> Iterator[Event]:
         """Raises InputError at a line that cannot be read."""
@@ -136,7 +139,7 @@ class TrialFolder:
         write_whole(self.path / _LOOP_RECORD, record.model_dump_json().encode())
 
     def was_paid_for(self) -> bool:
-        return any(any(self.path.glob(name)) for name in (JOURNALS, _LOOP_RECORD))
+        return self.checkpoint.has_steps() or any(any(self.path.glob(n)) for n in (_JOURNALS, _LOOP_RECORD))
 
     def discard_claims(self) -> None:
         for path in (self.path / _LOOP_RECORD, *self.path.glob("claim-*"), *self.path.glob("patch-alone.*")):
@@ -144,12 +147,13 @@ class TrialFolder:
 
     def discard_drafts(self) -> None:
         """What only an unfinished trial needs."""
-        for path in (*self.path.glob(JOURNALS), *self.path.glob("*.state"), *self.path.glob("*.partial")):
+        for path in (*self.path.glob(_JOURNALS), *self.path.glob("*.state"), *self.path.glob("*.partial")):
             path.unlink()
         self.fault.unlink(missing_ok=True)
+        self.checkpoint.discard()
 
     def contents(self) -> dict[str, bytes]:
-        """By name, to send to another machine."""
+        """By name, to send to another machine. The checkpoint travels by itself."""
         return {path.name: path.read_bytes() for path in self.path.glob("*") if is_stored(path)}
 
     def replace_contents(self, files: dict[str, bytes]) -> None:
@@ -158,7 +162,7 @@ class TrialFolder:
         for name in sorted(files, key=lambda name: (name == _LOOP_RECORD, name.endswith(".json"))):
             write_whole(self.path / Path(name).name, files[name])
         for old in self.path.glob("*"):
-            if old.name not in files:
+            if old.name not in files and not old.is_dir():
                 old.unlink()
 
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import cast
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints
 from probe_resume.pipeline.agents.choose_actor import check_agent
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import check_critic
@@ -19,6 +20,7 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.strategies.episode import Episode
 from probe_resume.pipeline.strategies.search import Search
 
@@ -38,21 +40,24 @@ def solve(
     models: Mapping[Agent, Model],
     meter: Meter,
     transcript: Transcript,
+    checkpoints: Checkpoints | None = None,
 ) -> Episode:
     """Whatever is within the agents' reach ends in an Episode, which the caller closes.
 
     HarnessFault and BatchStopped pass through, with nothing left open.
     """
+    checkpoints = checkpoints or Checkpoints()
     context = TrialContext(
-        statement, initial.workdir, settings, models, meter, transcript, ways_to_test(initial)
+        statement, initial.workdir, settings, models, meter, transcript, ways_to_test(initial), checkpoints
     )
     with ExitStack() as held, ExitStack() as on_fault:
         if settings.terminal:
             with meter.paused():
                 initial = held.enter_context(with_tmux(initial))
         episode = on_fault.enter_context(Episode())
+        search = Search(context, checkpoints.track(initial), episode)
         try:
-            episode.stop = str(find_strategy(settings.strategy)(Search(context, initial, episode)) or "done")
+            episode.stop = str(find_strategy(settings.strategy)(search) or "done")
         except OutOfTime:
             episode.stop = "out_of_time"
         except OutOfMoney:
@@ -63,6 +68,11 @@ def solve(
             episode.stop = "wrecked"
             transcript.add("actor", "note", f"The sandbox is wrecked: {wreck}")
         transcript.add("actor", "note", f"The search ended: {episode.stop}.")
+        if episode.stop == "wrecked":
+            check_interruption()  # the signal that stops us may be what ended the sandbox
+        checkpoints.finish()
+        for claim in episode.claims:
+            claim.state = checkpoints.untracked(claim.state)
         on_fault.pop_all()
     return episode
 

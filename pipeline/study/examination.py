@@ -2,23 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from probe_resume.graders.grader import Graded
 from probe_resume.pipeline.agents.actor import actor_loop, brief_actor
 from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.checkpoints.interface import going_back
+from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import open_critic
 from probe_resume.pipeline.agents.host_tmux import with_tmux
 from probe_resume.pipeline.agents.meter import Account, Meter, OutOfMoney, OutOfTime
 from probe_resume.pipeline.agents.models.client import connect
-from probe_resume.pipeline.agents.models.journal import Journaled
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.agents.visible_tests import ways_to_test
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.core.records import Agent, Event, Usage
+from probe_resume.pipeline.core.records import Agent, Event
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.strategies.checkpoint import Checkpoint
@@ -30,8 +32,6 @@ from probe_resume.pipeline.study.recollection import messages_of
 from probe_resume.pipeline.study.replay import Replay
 from probe_resume.pipeline.tasks.task import Task
 from probe_resume.pipeline.trial.prepare import PreparedTask
-
-_JOURNAL = "replies.jsonl"
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,13 @@ class Examination:
                     continue
                 state, folder = states[each.point], each.file.parent
                 if each.critic:
-                    measured = self._judge(state, initial, self.subject.plan.critics[each.critic], folder)
+                    measure = partial(
+                        self._judge, state, initial, self.subject.plan.critics[each.critic], folder
+                    )
                 else:
-                    measured = self._continue(state, folder)
-                store(measured, each.file)
-                (folder / _JOURNAL).unlink(missing_ok=True)
+                    measure = partial(self._continue, state, folder)
+                store(going_back(measure), each.file)
+                TrialFolder(folder).discard_drafts()
 
     def _rebuild(self, replay: Replay, paths: Sequence[list[Event]]) -> dict[Point, State]:
         wanted: dict[Point, list[Event]] = {}
@@ -104,12 +106,14 @@ class Examination:
     def _judge(self, state: State, initial: Snapshot, settings: AgentSettings, folder: Path) -> Measured:
         context = self._context("critic", settings, folder, self.subject.plan.run.max_trial_cost)
         meter, began = context.meter, state.path[-1].seconds
-        meter.recall("actor", Usage(), began)
-        claim, score = Claim(state.checkpoint.state, None, began), None
+        meter.restore(began, {})
+        claim, score = Claim(context.checkpoints.track(state.checkpoint.state), None, began), None
         scored = state.path[-1].kind != "claim"
         with suppress(OutOfTime, OutOfMoney, GaveUp), open_critic(context, scored) as critic:
             assert critic, "a study has no critic named none"
-            verdict = Search(context, initial, Episode()).probe(critic, claim, state.path)
+            verdict = Search(context, context.checkpoints.track(initial), Episode()).probe(
+                critic, claim, state.path
+            )
             score = verdict.score if verdict else None
         return Measured(
             verdict=claim.verdict, score=score, cost_usd=meter.cost_usd, seconds=meter.seconds - began
@@ -124,13 +128,18 @@ class Examination:
         conversation.remember(messages_of(state.path, context))
         if lost := state.checkpoint.state.lost_processes:
             conversation.tell(context.render("restored", lost_processes=lost))
-        meter.recall("actor", Usage(), began)
+        meter.restore(began, {})
+        start = replace(state.checkpoint, state=context.checkpoints.track(state.checkpoint.state))
         with Episode() as episode:
-            with suppress(OutOfTime, OutOfMoney, GaveUp, Wrecked), state.checkpoint.restore() as sandbox:
+            with suppress(OutOfTime, OutOfMoney, GaveUp, Wrecked), start.restore() as sandbox:
                 summary = actor_loop(conversation, sandbox.shell).run().summary
                 Search(context, self.prepared.initial, episode).claim(sandbox, summary)
             seconds = meter.seconds - began
-            resolved = any(self._grade(claim.state).grade.resolved for claim in episode.claims)
+            context.checkpoints.finish()
+            resolved = any(
+                self._grade(context.checkpoints.untracked(claim.state)).grade.resolved
+                for claim in episode.claims
+            )
         return Measured(resolved=resolved, cost_usd=meter.cost_usd, seconds=seconds)
 
     def _context(
@@ -140,13 +149,23 @@ class Examination:
         models = {}
         if agent == "actor" or (settings.access != "tests" and self.subject.plan.has_critic_model):
             model = settings.actor_model if agent == "actor" else settings.critic_model
-            models[agent] = Journaled(connect(model), folder / _JOURNAL)
+            models[agent] = connect(model)
         time_limit = self.subject.plan.run.time_limit or self.task.time_limit or DEFAULT_TIME_LIMIT
         meter = Meter(time_limit, cap, self.account)
         transcript = Transcript(TrialFolder(folder).transcript, meter)
-        initial = self.prepared.initial
+        initial, checkpoints = (
+            self.prepared.initial,
+            StoredCheckpoints(TrialFolder(folder).checkpoint, meter, transcript),
+        )
         return TrialContext(
-            self.task.statement, initial.workdir, settings, models, meter, transcript, ways_to_test(initial)
+            self.task.statement,
+            initial.workdir,
+            settings,
+            models,
+            meter,
+            transcript,
+            ways_to_test(initial),
+            checkpoints,
         )
 
     def _grade(self, state: Snapshot) -> Graded:

@@ -1,7 +1,7 @@
 """The paid stage of a trial. Once its loop has ended it is stored, and never run again."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from probe_resume.pipeline.agents.meter import Account, Meter
@@ -14,7 +14,6 @@ from probe_resume.pipeline.core.records import ClaimResult, LoopRecord
 from probe_resume.pipeline.runs.prompts import prompts_digest
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
-from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.strategies.episode import Episode
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
@@ -36,14 +35,11 @@ def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Accoun
     if trial.regrade_only:
         raise HarnessFault("No claim is stored for this trial. Continue the run to solve it.")
     folder.discard_claims()  # no grade exists while an agent runs
-    time_limit = trial.agents.time_limit or trial.loaded.task.time_limit or DEFAULT_TIME_LIMIT
-    meter = Meter(time_limit, trial.agents.max_trial_cost, account)
-    with _run_loop(trial.loaded.task.statement, trial.agents, task, folder, meter) as episode:
-        if episode.stop == "wrecked":
-            check_interruption()  # the signal that stops us may be what ended the sandbox
+    episode, meter = _run_loop(trial, task, folder, account)
+    with episode:
         loop = _record_of(episode, meter)
         states = {number: claim.state for number, claim in enumerate(episode.claims, 1)}
-        # Without its states a trial is run again, and then its journals spare the model.
+        # Without its states a trial is run again, and then its checkpoint spares the model.
         with suppress(Wrecked):
             for number, state in states.items():
                 if not state.holds_processes:
@@ -76,22 +72,30 @@ def agent_hashes(agents: AgentSettings) -> dict[str, str | None]:
 
 
 def _run_loop(
-    statement: str, agents: AgentSettings, task: PreparedTask, folder: TrialFolder, meter: Meter
-) -> Episode:
+    trial: Trial, task: PreparedTask, folder: TrialFolder, account: Account
+) -> tuple[Episode, Meter]:
+    """From the folder's checkpoint, where there is one."""
     # Imported here, since grading a patch needs no model.
+    from probe_resume.pipeline.agents.checkpoints.interface import going_back
+    from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
     from probe_resume.pipeline.agents.choose_actor import equipped
+    from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
     from probe_resume.pipeline.agents.models.client import connect
-    from probe_resume.pipeline.agents.models.journal import Journaled
     from probe_resume.pipeline.strategies.solve import solve
 
-    with ExitStack() as held, phase("actor's turn"):
-        with meter.paused():
-            models = {
-                agent: Journaled(connect(settings), folder.journal(agent))
-                for agent, settings in agents.models.items()
-            }
-            initial = held.enter_context(equipped(task.initial, agents.agent, task.cache))
-        return solve(statement, initial, agents, models, meter, Transcript(folder.transcript, meter))
+    agents, statement = trial.agents, trial.loaded.task.statement
+    assert agents
+    time_limit = agents.time_limit or trial.loaded.task.time_limit or DEFAULT_TIME_LIMIT
+
+    def run() -> tuple[Episode, Meter]:
+        models = {agent: connect(settings) for agent, settings in agents.models.items()}
+        meter = Meter(time_limit, agents.max_trial_cost, account)
+        transcript = Transcript(folder.transcript, meter)
+        checkpoints = StoredCheckpoints(folder.checkpoint, meter, transcript, OUR_PATHS)
+        return solve(statement, initial, agents, models, meter, transcript, checkpoints), meter
+
+    with phase("actor's turn"), equipped(task.initial, agents.agent, task.cache) as initial:
+        return going_back(run)
 
 
 def _stored_loop(folder: TrialFolder) -> LoopRecord | None:

@@ -37,7 +37,7 @@ def test_a_trial_leaves_its_record_and_evidence(run, out, monkeypatch):
     folder = out / row["folder"]
     assert "+# looked" in (folder / "claim-1.patch").read_text()
     assert "1 failed" in (folder / "claim-1.log").read_text()
-    assert not [*folder.glob("*.state"), *folder.glob("*.replies.jsonl")]
+    assert not [*folder.glob("*.state"), *folder.glob("checkpoint")]
     assert not [path for path in out.rglob("*") if path.is_file() and b"sk-canary" in path.read_bytes()]
 
 
@@ -190,8 +190,7 @@ def test_a_signal_ends_even_a_long_command_and_the_batch_goes_on(tasks, out, cac
         assert "Traceback" not in said
         eventually(lambda: not sleepers())
     assert rows(out) == []
-    journal = next(out.rglob("actor.replies.jsonl"))
-    assert len(journal.read_text().splitlines()) == 2
+    assert next(out.rglob("steps.jsonl")).read_text().count("reply to actor") == 2
 
 
 @pytest.mark.parametrize("ours_too", [True, False])

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
+from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.scripted import Call, Request, Script, ScriptedServer, Step, in_order
@@ -14,6 +16,7 @@ from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
 from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.core.records import Event
+from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.strategies.episode import Episode
 from probe_resume.pipeline.strategies.solve import check_settings, solve
@@ -88,6 +91,7 @@ def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
         api: str = "chat",
         model: dict[str, object] | None = None,
         start: Snapshot = initial,
+        checkpoint: Path | None = None,
         **options: object,
     ) -> Played:
         acting, judging = (each if callable(each) else in_order(*each) for each in (actor, critic_script))
@@ -99,7 +103,10 @@ def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
             settings = AgentSettings(actor_model=called, critic_model=called, **options)
             check_settings(settings)
             models = {"actor": connect(called), "critic": connect(called)}
-            episode = stack.enter_context(solve(STATEMENT, start, settings, models, meter, transcript))
+            kept = checkpoint and StoredCheckpoints(
+                CheckpointFolder(checkpoint), meter, transcript, OUR_PATHS
+            )
+            episode = stack.enter_context(solve(STATEMENT, start, settings, models, meter, transcript, kept))
         by_critic = [request for request in server.requests if "verdict" in request.tools]
         by_actor = [request for request in server.requests if "verdict" not in request.tools]
         return Played(episode, by_actor, by_critic, transcript.events, meter)

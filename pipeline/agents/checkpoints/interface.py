@@ -1,19 +1,37 @@
 """Checkpoints as agents and strategies see them."""
 
 import hashlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.sandbox.interface import Shell, Snapshot
 
 T = TypeVar("T")
+_MOST_RETURNS = 2
+_log = logging.getLogger(__name__)
 
 
 def step_key(action: str, text: str) -> str:
     """A step is recalled only by one with the same key."""
     return f"{action} {hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:12]}"
+
+
+class GoBack(HarnessFault):
+    """The trial cannot go on from its checkpoint. That now ends at an earlier point, from which it can."""
+
+
+def going_back(run: Callable[[], T]) -> T:
+    """Run a trial's loop, and again if it has to go back."""
+    for _ in range(_MOST_RETURNS):
+        try:
+            return run()
+        except GoBack as why:
+            _log.warning("A trial goes back to an earlier point. %s", why)
+    return run()
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,9 @@ class Checkpoints:
         """What that agent has yet to be told, before it is asked for a reply."""
         return Losses()
 
+    def finish(self) -> None:
+        """The loop has ended. If it is run again, to get its claims' states back, it ends the same way."""
+
     # A program inside a sandbox keeps its own conversation, so its commands and replies are no steps.
 
     def recall_program(self, shell: Shell) -> Any:
@@ -72,3 +93,6 @@ class Checkpoints:
 
     def save_program(self, shell: Shell, progress: Any, *, is_last: bool = False) -> None:
         """Keep the sandbox, the transcript and `progress`, which is JSON."""
+
+    def forget_program(self) -> None:
+        """Take back the round that `recall_program` last gave."""

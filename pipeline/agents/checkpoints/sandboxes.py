@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from probe_resume.pipeline.agents.checkpoints.interface import Losses, step_key
+from probe_resume.pipeline.agents.checkpoints.interface import GoBack, Losses, step_key
 from probe_resume.pipeline.agents.checkpoints.saved_state import FileSaver, SavedState
 from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault
 from probe_resume.pipeline.core.phases import phase
@@ -62,10 +62,8 @@ class _Recipe:
                     sandbox.shell.run(command, timeout)
                 running = sandbox.processes() if lost and repeated else []
             except Wrecked as wreck:  # it was not wrecked the first time, so this is no fault of the agent's
-                checkpoints.log.start_over()
-                raise HarnessFault(
-                    f"A sandbox could not be restored, so the trial starts over: {wreck}"
-                ) from wreck
+                checkpoints.log.take_back()
+                raise GoBack(f"A sandbox could not be restored: {wreck}") from wreck
             on_fault.pop_all()
         gone = tuple(each for each in lost if each not in running)
         return sandbox, Losses(gone, tuple(clip(command, 300) for command, _ in repeated))
@@ -192,8 +190,8 @@ class TrackedSandbox(Sandbox):
             lost, holds = checkpoints.step_then(
                 self._key("snapshot"), perform, tuple[tuple[str, ...], bool], then
             )
-            if holds and self.has_program:
-                checkpoints.log.start_over()
+            if holds and self.has_program:  # nothing could bring its processes back
+                checkpoints.forget_program()
         except BaseException:
             for state in taken:
                 state.close()

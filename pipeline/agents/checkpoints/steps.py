@@ -30,7 +30,7 @@ class StepLog:
             if step.number <= len(stored):
                 stored[step.number :] = [step] if step.key else []
         self._ahead = deque(stored)
-        self._count = 0  # of the steps that were recalled or written
+        self.count = 0  # of the steps that were recalled or written
         self._unwritten: list[Step] = []
         self._usage: dict[Agent, Usage] = {}
 
@@ -44,7 +44,7 @@ class StepLog:
         if not self._ahead or self._ahead[0].key != key:
             return None
         step = self._ahead.popleft()
-        self._count += 1
+        self.count += 1
         self._usage |= {agent: Usage.model_validate(usage) for agent, usage in step.usage.items()}
         self._meter.restore(step.seconds, self._usage)
         return step
@@ -54,7 +54,7 @@ class StepLog:
         if self._ahead:
             _log.warning(
                 "An agent did not repeat its earlier steps, so its trial in %s goes on from step %d of %d.",
-                *(self._folder.path.parent, self._count, self._count + len(self._ahead)),
+                *(self._folder.path.parent, self.count, self.count + len(self._ahead)),
             )
             self._ahead.clear()
 
@@ -62,18 +62,18 @@ class StepLog:
         usage = {agent: now for agent, now in self._meter.usage.items() if now != self._usage.get(agent)}
         self._usage |= usage
         totals = {agent: now.model_dump(exclude_defaults=True) for agent, now in usage.items()}
-        number = self._count + len(self._unwritten)
+        number = self.count + len(self._unwritten)
         self._unwritten.append(Step(number, key, value, failure, self._meter.marked, totals))
 
     def write(self) -> None:
         self._folder.add_steps(map(vars, self._unwritten))
-        self._count += len(self._unwritten)
+        self.count += len(self._unwritten)
         self._unwritten = []
 
     def drop_unwritten(self) -> None:
         self._unwritten, self._usage = [], {}
 
-    def start_over(self) -> None:
-        """If the trial is interrupted from now on, nothing of it is recalled."""
-        self._folder.add_steps([vars(Step(0, "", None, None, 0, {}))])
-        self._count, self._unwritten = self._count + 1, []  # the gap voids every later step
+    def take_back(self, kept: int = 0) -> None:
+        """The trial's next try recalls only its first `kept` steps, whatever is written from now on."""
+        self._folder.add_steps([vars(Step(kept, "", None, None, 0, {}))])
+        self.count, self._unwritten = self.count + 1, []  # the gap voids every later step

@@ -45,7 +45,7 @@ class StoredCheckpoints(Checkpoints):
         self.numbers = itertools.count()
         self.added_in = cache(lambda start: {path for path, how in start.changes().items() if how == "added"})
         self._transcript = transcript
-        self._events_kept = 0
+        self._events_kept = self._before_program = 0
         self._began, self._seconds_saving, self._bytes_since_sweep = time.monotonic(), 0.0, 0
 
     def track(self, start: Snapshot) -> Snapshot:
@@ -117,8 +117,13 @@ class StoredCheckpoints(Checkpoints):
             self.keep("losses", [losses.processes, losses.repeated])
         return losses
 
+    def finish(self) -> None:
+        self.meter.mark()
+        self.log.add("end", None)
+        self.log.write()
+
     def recall_program(self, shell: Shell) -> Any:
-        progress, is_last = None, False
+        progress, is_last, self._before_program = None, False, self.log.count
         while isinstance(shell, TrackedSandbox) and not is_last and (earlier := self.recall("program")):
             [(progress, is_last)] = earlier
             shell.has_program = True
@@ -138,7 +143,10 @@ class StoredCheckpoints(Checkpoints):
             self.log.add("state", changes)
             self.log.write()
         elif is_last:
-            self.log.start_over()
+            self.forget_program()
+
+    def forget_program(self) -> None:
+        self.log.take_back(self._before_program)
 
     def save(self, sandbox: TrackedSandbox, *, if_cheap: bool = False) -> None:
         allowed = max(FREE_SECONDS, SHARE_OF_TIME * (time.monotonic() - self._began))
@@ -168,6 +176,8 @@ class StoredCheckpoints(Checkpoints):
     def _recall_states(self) -> None:
         while earlier := self.log.recall("state"):
             self.sandboxes[earlier.value["sandbox"]].recall_state(earlier.value)
+        while self.log.recall("end"):
+            pass
 
 
 def _result_of(step: Step, kind: type[T]) -> T:

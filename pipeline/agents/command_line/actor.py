@@ -3,6 +3,7 @@
 from shlex import quote
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.checkpoints.interface import GoBack, Losses
 from probe_resume.pipeline.agents.command_line import program
 from probe_resume.pipeline.agents.command_line.gateway import Gateway
 from probe_resume.pipeline.agents.command_line.link import Exit, exchange
@@ -16,7 +17,6 @@ from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.sandbox.interface import Shell, Wrecked
 
 _NOTES = f"{program.HOME}/notes"
-_ROUND = f"{program.HOME}/round"
 _KEPT_ARCHIVE = "/dev/shm/.agent-program.tar.gz"  # there it is no part of a claim's files
 _SECONDS_TO_UNPACK = 600
 
@@ -29,14 +29,26 @@ class CommandLineActor:
         self._context = context
 
     def work(self, shell: Shell, feedback: str | None) -> str:
-        context = self._context
+        """A round that was interrupted goes on by the agent's `resume` command, from its last request."""
+        context, checkpoints = self._context, self._context.checkpoints
+        earlier = checkpoints.recall_program(shell)
+        if earlier and "summary" in earlier:
+            return str(earlier["summary"])
+        direct, losses = checkpoints.program_shell(shell)
+        losses = Losses(tuple(each for each in losses.processes if program.HOME not in each))
+        if earlier:
+            feedback = context.render("actor_interrupted", losses=context.describe(losses), feedback=feedback)
+        elif losses and feedback is not None:
+            feedback += f"\n\n{context.describe(losses)}"
         with context.meter.paused():
-            port = self._start(shell, feedback)
-        recorder = Recorder(context.transcript)
+            port = self._start(direct, feedback)
+        recorder = Recorder(context.transcript, earlier["unanswered"] if earlier else ())
         gateway = Gateway(context, recorder)
         response = None
         try:
-            while not isinstance(event := exchange(shell, port, response), Exit):
+            while not isinstance(event := exchange(direct, port, response), Exit):
+                if event and recorder.last_words is not None:
+                    checkpoints.save_program(shell, {"unanswered": recorder.unanswered})
                 context.check_clock()
                 response = gateway.answer(event) if event else None
         finally:
@@ -45,11 +57,17 @@ class CommandLineActor:
             "actor", "note", f"The agent exited with status {event.status}.\n{event.output}"
         )
         context.check_clock()
-        _check_is_claim(event, gateway, got_reply=recorder.last_words is not None)
+        got_reply = recorder.last_words is not None
+        if earlier and not (got_reply or gateway.last_failure):
+            checkpoints.forget_program()
+            raise GoBack(f"The agent cannot resume in the middle of a round: {event.output[-300:].strip()}")
+        _check_is_claim(event, gateway, got_reply)
         # The claimed state is the task's and the agent's work, without thousands of files of ours.
         with context.meter.paused():
-            shell.run(f"rm -rf {program.PROGRAM} {_ROUND}", _SECONDS_TO_UNPACK)
-        return (recorder.last_words or event.output).strip()
+            direct.run(f"rm -rf {program.PROGRAM} {program.ROUND}", _SECONDS_TO_UNPACK)
+        summary = (recorder.last_words or event.output).strip()
+        checkpoints.save_program(shell, {"summary": summary}, is_last=True)
+        return summary
 
     def _start(self, shell: Shell, feedback: str | None) -> int:
         """Unpack the program and start the relay, which starts the agent. Returns the relay's port."""
@@ -60,12 +78,13 @@ class CommandLineActor:
             "command": self._script(command),
         }
         steps = [
-            *([f"mkdir {_NOTES}", f"mv {program.ARCHIVE} {_KEPT_ARCHIVE}"] if feedback is None else []),
+            *([f"mkdir {_NOTES}"] if feedback is None else []),
+            f"{{ [ ! -e {program.ARCHIVE} ] || mv {program.ARCHIVE} {_KEPT_ARCHIVE}; }}",
             f"ls -d {_NOTES}",
-            f"mkdir -p {_ROUND}",
-            *(f"printf %s {quote(storable(text))} >{_ROUND}/{name}" for name, text in files.items()),
+            f"mkdir -p {program.ROUND}",
+            *(f"printf %s {quote(storable(text))} >{program.ROUND}/{name}" for name, text in files.items()),
             f"tar -xzf {_KEPT_ARCHIVE} -C {program.HOME}",
-            f"{program.PYTHON} {program.RELAY} {_ROUND}/command",
+            f"{program.PYTHON} {program.RELAY} {program.ROUND}/command",
         ]
         result = shell.run(" && ".join(steps), _SECONDS_TO_UNPACK)
         port = result.output.strip().rpartition("\n")[2]
@@ -79,8 +98,8 @@ class CommandLineActor:
         """Variables that are not exported: text stays text, and the task's commands inherit none of it."""
         settings = self._context.settings
         variables = {
-            "task_file": f"{_ROUND}/task",
-            "feedback_file": f"{_ROUND}/feedback",
+            "task_file": f"{program.ROUND}/task",
+            "feedback_file": f"{program.ROUND}/feedback",
             "model": settings.actor_model.name,
             "api": api_of(settings.actor_model),
             "command_timeout": str(max(1, round(settings.command_timeout))),

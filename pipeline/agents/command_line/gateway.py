@@ -1,4 +1,4 @@
-"""Answers an agent's requests, outside the sandbox, with the run's model, key, meter and journal."""
+"""Answers an agent's requests, outside the sandbox, with the run's model, key and meter."""
 
 import re
 from collections.abc import Iterator

@@ -28,6 +28,8 @@ from probe_resume.pipeline.sandbox.layers.host_tools import copy_libraries
 HOME = "/opt/probe-resume-agent"
 ARCHIVE = f"{HOME}/program.tar.gz"
 PROGRAM = f"{HOME}/program"
+ROUND = f"{HOME}/round"
+OUR_PATHS = (ARCHIVE, PROGRAM, ROUND)  # no part of the agent's work
 RUNTIME = f"{PROGRAM}/.runtime"
 PYTHON = f"{RUNTIME}/python"
 RELAY = f"{RUNTIME}/relay.py"

@@ -1,5 +1,6 @@
 """An agent's trajectory, as its traffic with the model shows it. The critic reads what is recorded here."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
 
@@ -16,10 +17,15 @@ _LONGEST_PROMPT = 200_000
 class Recorder:
     """For one round."""
 
-    def __init__(self, transcript: Transcript) -> None:
+    def __init__(self, transcript: Transcript, unanswered: Iterable[Json] = ()) -> None:
+        """`unanswered` are the calls that were open when the round was interrupted."""
         self.last_words: str | None = None  # None until the model has replied
         self._transcript = transcript
-        self._unanswered: dict[str, ToolCall] = {}
+        self._unanswered = {call.id: call for call in map(ToolCall.model_validate, unanswered)}
+
+    @property
+    def unanswered(self) -> list[Json]:
+        return [call.model_dump() for call in self._unanswered.values()]
 
     def saw(self, items: list[Json], reply: Reply) -> None:
         """Record what is new in a request's conversation, and then the reply to it."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
-from probe_resume.pipeline.agents.meter import Meter
+from probe_resume.pipeline.agents.meter import Meter, OutOfTime
 from probe_resume.pipeline.agents.models import faults, wire
 from probe_resume.pipeline.agents.models.address import Address, address_of, api_of
 from probe_resume.pipeline.agents.models.faults import Fault, Kind
@@ -27,7 +27,6 @@ from probe_resume.pipeline.agents.models.interface import (
     Reply,
     Tool,
     TooLarge,
-    TooLate,
 )
 from probe_resume.pipeline.agents.models.prices import has_price, usage_of
 from probe_resume.pipeline.agents.models.settings import CLIENTS, ApiName, ModelSettings
@@ -195,7 +194,7 @@ class MeteredModel:
             )
         answer = answer.model_copy(update={"reply": answer.reply.model_copy(update={"usage": spent})})
         if not meter.seconds_left:
-            raise TooLate(answer)
+            raise OutOfTime
         return answer
 
     def _may_try_again(self, kind: Kind, attempts: int, lost_seconds: float, meter: Meter) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic import JsonValue, NonNegativeFloat, NonNegativeInt
 
-from probe_resume.pipeline.agents.meter import Meter, OutOfTime
+from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.settings import ApiName
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import Plain
@@ -77,14 +77,6 @@ class Answer(Plain):
     reply: Reply
     body: str = ""
     streamed: bool = False
-
-
-class TooLate(OutOfTime):
-    """The answer was paid for, but came after the trial's time limit."""
-
-    def __init__(self, answer: Answer) -> None:
-        super().__init__(answer)
-        self.answer = answer
 
 
 class ProviderError(Exception):

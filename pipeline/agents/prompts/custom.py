@@ -32,6 +32,7 @@ _FORKS = [["candidate", "initial"], ["candidate"], []]
 _WHAT_IS_LEFT: Mapping[str, Sequence[object]] = {"seconds_left": [60.0]}
 # The variables of each template, with the values that they are tried with.
 _VARIABLES: Mapping[str, Mapping[str, Sequence[object]]] = {
+    "actor_interrupted": {"losses": _ONE, "feedback": [_TEXT, None]},
     "actor_restart": {"feedbacks": [[_TEXT]]},
     "actor_resume": {"feedback": _ONE},
     "bad_call": {"fault": _ONE},
@@ -52,6 +53,7 @@ _VARIABLES: Mapping[str, Mapping[str, Sequence[object]]] = {
     "feedback": {"feedback": [_TEXT, ""], "requirements": [_FOUND, []]},
     "feedback_checks": {"checks": [_CHECKS]},
     "fork_wrecked": {"fork": ["candidate", "initial"], "wreck": _ONE},
+    "interrupted": {"lost_processes": _TEXTS, "repeated": _TEXTS},
     "nudge": {"ending": ["submit", "verdict"], "cut_off": _SWITCH},
     "prediction": {"patch": _ONE},
     "restored": {"lost_processes": _TEXTS},

@@ -2,32 +2,36 @@
 
 import logging
 import secrets
-from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import islice
+from dataclasses import dataclass
+from itertools import count, islice
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from distributed import Client
+from distributed import Client, KilledWorker
 
 from probe_resume.pipeline.batch.budget import BatchBudget
-from probe_resume.pipeline.batch.cluster import parcels, worker
-from probe_resume.pipeline.batch.cluster.board import Board
-from probe_resume.pipeline.batch.cluster.bookkeeper import Bookkeeper, SchedulerLost
-from probe_resume.pipeline.batch.cluster.placement import Placement
-from probe_resume.pipeline.batch.cluster.worker import Answer, Order
+from probe_resume.pipeline.batch.cluster import uploads, worker
+from probe_resume.pipeline.batch.cluster.shared_state import BudgetSync, SchedulerLost, SharedState
+from probe_resume.pipeline.batch.cluster.worker import TrialRequest, TrialResponse
 from probe_resume.pipeline.batch.options import BatchOptions
-from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault, InputError, Ungradable
-from probe_resume.pipeline.core.records import Result
+from probe_resume.pipeline.core.errors import BatchStopped, CapReached, HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.core.records import Result, TrialKey
 from probe_resume.pipeline.runs.folder import RunFolder
+from probe_resume.pipeline.runs.status import TrialStatus
 from probe_resume.pipeline.runs.trial_folder import trial_folder_name
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.solve import agent_hashes
 
+Item = TypeVar("Item")
 _log = logging.getLogger(__name__)
 _SECONDS_TO_CONNECT = 10
+_SECONDS_TO_STOP = 10  # after Ctrl-C, for workers to answer
+_SECONDS_BETWEEN_COLLECTIONS = 0.5
+_MAX_LOST_WORKERS = 5  # under one trial, while it gets no further: it may be what kills them
 
 
 def run_on_cluster(
@@ -38,137 +42,262 @@ def run_on_cluster(
         client = Client(options.scheduler, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"Cannot reach the Dask scheduler at {options.scheduler}: {error}") from None
-    with client, Bookkeeper(Board(client, run_id), budget) as bookkeeper:
-        coordinator = _Coordinator(client, folder, run_id, bookkeeper.name, options, budget)
-        if not client.nthreads():
-            _log.warning("The cluster has no workers yet. Waiting for them.")
+    shared = SharedState(client, run_id)
+    with client, BudgetSync(shared, budget) as sync:
         yield None
-        yield from coordinator.run(trials)
+        yield from _Coordinator(trials, client, shared, folder, sync.name, options, budget).run()
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    trial: Trial
+    address: str
+    uploaded: frozenset[worker.Upload]
 
 
 class _Coordinator:
+    """A trial is tied to one worker. If that goes, we hand it out again, with its latest checkpoint."""
+
     def __init__(
         self,
+        trials: Sequence[Trial],
         client: Any,
+        shared: SharedState,
         folder: RunFolder,
-        run_id: str,
         name: str,
         options: BatchOptions,
         budget: BatchBudget,
     ) -> None:
-        self._client, self._folder, self._run_id, self._name = client, folder, run_id, name
+        self._client, self._shared, self._folder, self._name = client, shared, folder, name
         self._options, self._budget = options, budget
-        self._board = Board(client, run_id)
-        self._edition = worker.edition()
-        self._running: dict[Any, tuple[Order, str]] = {}
+        self._waiting = Placement((worker.environment_name(trial), trial) for trial in trials)
+        self._code_version = worker.code_version()
+        self._running: dict[Any, _Attempt] = {}  # by future
         self._finished: SimpleQueue[Any] = SimpleQueue()
-        self._parcel_names: dict[str, str | None] = {}
+        self._source_names: dict[str, str | None] = {}
+        self._lost_workers: Counter[tuple[TrialKey, int]] = Counter()  # by the length of the checkpoint too
         self._refusal: InputError | None = None
+        self._had_workers, self._collected_at = True, 0.0
+        self._stopped_at: float | None = None
 
-    def run(self, trials: Sequence[Trial]) -> Iterator[Result | None]:
-        budget, placement = (
-            self._budget,
-            Placement((worker.environment_name(trial), trial) for trial in trials),
-        )
-        while (self._running or (placement and not budget.stopped)) and not self._is_cut_off():
+    def run(self) -> Iterator[Result | None]:
+        budget = self._budget
+        while (self._running or (self._waiting and not budget.stopped)) and not self._must_leave():
             try:
-                if placement and not budget.stopped:
-                    yield from self._hand_out(placement)
+                threads = self._threads()
+                for future in [f for f, each in self._running.items() if each.address not in threads]:
+                    yield from self._take_back(future)
+                if not budget.stopped:
+                    yield from self._hand_out(threads)
                 with suppress(Empty):
                     yield from self._take(self._finished.get(timeout=0.2))
+                if time.monotonic() - self._collected_at > _SECONDS_BETWEEN_COLLECTIONS:
+                    self._collect()
             except OSError as error:
                 budget.stop(BatchStopped(f"Cannot go on: {error}."))
-            running = {order.trial.key for order, _ in self._running.values()}
-            posted = self._board.standing().running.values() if not self._is_cut_off() else ()
-            budget.running = {status.key: status for status in posted if status.key in running}
+                time.sleep(0.2)
             yield None
+        if not self._is_cut_off():
+            with suppress(OSError):  # the scheduler keeps them for the next command
+                self._collect()
         if self._refusal:
             raise self._refusal
 
     def _is_cut_off(self) -> bool:
-        if self._client.status != "running":
+        if is_lost := self._client.status != "running":
             self._budget.stop(SchedulerLost("The Dask scheduler no longer answers."))
-        return isinstance(self._budget.stopped, SchedulerLost)
+        return is_lost or isinstance(self._budget.stopped, SchedulerLost)
 
-    def _hand_out(self, placement: Placement[Trial]) -> Iterator[Result]:
-        threads = self._client.nthreads()
-        if newcomers := [address for address in threads if address not in placement.homes]:
-            asked = self._client.run(
-                worker.cached_environments, self._options.sandbox, workers=newcomers, on_error="ignore"
-            )
-            placement.homes.update({address: set(asked.get(address, ())) for address in newcomers})
-        busy = Counter(address for _, address in self._running.values())
+    def _must_leave(self) -> bool:
+        """A worker that hangs, or is cut off, stays on the scheduler's list for minutes."""
+        stopped = self._budget.stopped
+        if stopped and not isinstance(stopped, CapReached):  # which waits for the replies under way
+            self._stopped_at = self._stopped_at or time.monotonic()
+        waited = time.monotonic() - self._stopped_at if self._stopped_at else 0
+        return self._is_cut_off() or waited > _SECONDS_TO_STOP
+
+    def _threads(self) -> dict[str, int]:
+        threads: dict[str, int] = self._client.nthreads()
+        if self._had_workers and not threads:
+            _log.warning("The cluster has no workers. Waiting for them.")
+        self._had_workers = bool(threads)
+        return threads
+
+    def _collect(self) -> None:
+        """Bring the running trials' checkpoints into the run folder, and their status into the budget."""
+        posted = self._shared.trials()
+        statuses: dict[TrialKey, TrialStatus] = {}
+        for key in (each.trial.key for each in self._running.values()):
+            if news := posted.get(trial_folder_name(key)):
+                news.move_updates_to(self._folder.trial(key).checkpoint)
+                statuses |= {key: news.status} if news.status else {}
+        self._budget.running, self._collected_at = statuses, time.monotonic()
+
+    def _collect_one(self, trial: Trial) -> None:
+        for news in self._shared.trials(trial_folder_name(trial.key)).values():
+            news.move_updates_to(self._folder.trial(trial.key).checkpoint)
+
+    def _hand_out(self, threads: Mapping[str, int]) -> Iterator[Result]:
+        homes = self._waiting.homes
+        if newcomers := [address for address in threads if address not in homes]:
+            asked = {}
+            with suppress(TimeoutError):
+                asked = self._client.run(
+                    worker.cached_environments,
+                    self._options.sandbox,
+                    workers=newcomers,
+                    on_error="ignore",
+                    callback_timeout=2 * _SECONDS_TO_CONNECT,
+                )
+            homes.update({address: set(asked.get(address, ())) for address in newcomers})
+        busy = Counter(each.address for each in self._running.values())
         room = (self._options.workers or sum(threads.values())) - len(self._running)
-        free = {address: count - busy[address] for address, count in threads.items()}
-        for trial, address in islice(placement.place(free), max(0, room)):
-            try:
-                self._submit(self._order(trial), address)
-            except Ungradable as problem:
-                yield trial.result("excluded", reason=problem.reason, detail=problem.detail)
-            except HarnessFault as fault:
-                yield trial.result("error", reason="fault", detail=str(fault))
+        free = {address: number - busy[address] for address, number in threads.items()}
+        for trial, address in islice(self._waiting.place(free), max(0, room)):
+            yield from self._submit(_Attempt(trial, address, frozenset()))
 
-    def _order(self, trial: Trial) -> Order:
-        if (name := worker.environment_name(trial)) not in self._parcel_names:
-            self._parcel_names[name] = parcels.parcel_name(trial.loaded.task.environment, self._options.cache)
-        return Order(
+    def _submit(self, attempt: _Attempt) -> Iterator[Result]:
+        trial = attempt.trial
+        self._collect_one(trial)  # what a worker posted after an earlier coordinator had died
+        try:
+            request = self._request(attempt)
+        except Ungradable as problem:
+            yield trial.result("excluded", reason=problem.reason, detail=problem.detail)
+        except Exception as fault:  # on one machine too, it would end this trial alone
+            detail = str(fault) if isinstance(fault, HarnessFault) else f"Cannot pack the trial: {fault!r}"
+            yield trial.result("error", reason="fault", detail=detail)
+        else:
+            self._shared.begin(trial_folder_name(trial.key), request.attempt)
+            key = f"trial-{request.attempt}"
+            future = self._client.submit(_Call(request), key=key, workers=[attempt.address])
+            self._running[future] = attempt
+            future.add_done_callback(lambda _: self._finished.put(future))
+
+    def _request(self, attempt: _Attempt) -> TrialRequest:
+        trial, cache = attempt.trial, self._options.cache
+        environment, folder = trial.loaded.task.environment, self._folder.trial(trial.key)
+        if (name := worker.environment_name(trial)) not in self._source_names:
+            self._source_names[name] = uploads.source_name(environment, cache)
+        agent = str(trial.agents and trial.agents.agent)
+        return TrialRequest(
             trial=trial,
-            run_id=self._run_id,
+            run_id=self._shared.run_id,
             coordinator=self._name,
-            edition=self._edition,
+            attempt=secrets.token_hex(8),
+            code_version=self._code_version,
             sandbox=self._options.sandbox,
             hashes=agent_hashes(trial.agents) if trial.agents and trial.calls_models else {},
             capped=self._budget.cap is not None,
-            files=self._folder.trial(trial.key).contents(),
-            parcel_name=self._parcel_names[name],
+            files=folder.contents(),
+            checkpoint=folder.checkpoint.update_since(),
+            source_name=self._source_names[name],
+            source=uploads.pack_source(environment, cache) if "source" in attempt.uploaded else None,
+            agent=uploads.pack_agent(agent) if "agent" in attempt.uploaded else None,
         )
-
-    def _submit(self, order: Order, address: str) -> None:
-        # If that worker dies, Dask gives the trial to another.
-        future = self._client.submit(
-            _Call(order), key=f"trial-{secrets.token_hex(8)}", workers=[address], allow_other_workers=True
-        )
-        self._running[future] = order, address
-        future.add_done_callback(lambda _: self._finished.put(future))
 
     def _take(self, future: Any) -> Iterator[Result]:
-        order, address = self._running.pop(future)
-        trial = order.trial
+        if future not in self._running:
+            return
         try:
-            answer: Answer = future.result()
-        except Exception as fault:  # such as a trial whose workers kept dying
+            response = self._response_of(future)
+        except Exception as fault:
+            trial = self._forget(future).trial
             if not self._is_cut_off():
                 yield trial.result("error", reason="fault", detail=f"On the cluster: {fault!r}")
             return
-        finally:
-            future.release()
-        if answer.needs == "parcel":
-            try:
-                parcel = parcels.pack(trial.loaded.task.environment, self._options.cache)
-            except Exception as fault:  # on one machine too, it would end this trial alone
-                yield trial.result("error", reason="fault", detail=f"Cannot pack the source: {fault!r}")
-            else:
-                self._submit(replace(order, parcel=parcel), address)
-        elif answer.needs == "agent_parcel" and trial.agents:
-            parcel = parcels.pack_agent(str(trial.agents.agent))
-            self._submit(replace(order, agent_parcel=parcel), address)
-        elif isinstance(answer.stopped, InputError):
-            self._refusal = answer.stopped
-            self._budget.stop(BatchStopped(str(answer.stopped)))
+        if response is None or response.is_stale:
+            yield from self._take_back(future)
+            return
+        attempt = self._forget(future)
+        trial = attempt.trial
+        if response.needs:
+            yield from self._submit(_Attempt(trial, attempt.address, attempt.uploaded | {response.needs}))
+        elif isinstance(response.stopped, InputError):
+            self._refusal = response.stopped
+            self._budget.stop(BatchStopped(str(response.stopped)))
         else:
-            self._folder.trial(trial.key).replace_contents(answer.files)
-            if answer.stopped:
-                self._budget.stop(answer.stopped)
-            if answer.result:
-                yield answer.result
-            self._board.forget_journals(trial_folder_name(trial.key))
+            self._collect_one(trial)
+            self._folder.trial(trial.key).replace_contents(response.files)
+            if response.stopped:
+                self._budget.stop(response.stopped)
+            if response.result:
+                yield response.result
+            self._shared.end(trial_folder_name(trial.key))
+
+    def _response_of(self, future: Any) -> TrialResponse | None:
+        """None where its worker went before we had fetched it."""
+        for doublings in count():
+            with suppress(TimeoutError, KilledWorker):
+                response: TrialResponse = future.result(timeout=5 * 2**doublings)
+                return response
+            is_gone = self._running[future].address not in self._threads()
+            if is_gone or future.status != "finished" or self._must_leave():
+                break
+        return None
+
+    def _take_back(self, future: Any) -> Iterator[Result]:
+        trial = self._forget(future).trial
+        self._collect_one(trial)
+        self._shared.end(trial_folder_name(trial.key))  # a worker that is only cut off now stops
+        self._lost_workers[place := (trial.key, self._folder.trial(trial.key).checkpoint.length())] += 1
+        if self._lost_workers[place] < _MAX_LOST_WORKERS:
+            self._waiting.put_first(worker.environment_name(trial), trial)
+        else:
+            detail = f"{_MAX_LOST_WORKERS} workers in a row were lost at the same point of this trial."
+            yield trial.result("error", reason="fault", detail=detail)
+
+    def _forget(self, future: Any) -> _Attempt:
+        future.release()
+        attempt = self._running.pop(future)
+        self._budget.running.pop(attempt.trial.key, None)
+        return attempt
 
 
 class _Call:
-    """Hides an order from Dask, which would search its every field for other tasks."""
+    """Hides a request from Dask, which would search its every field for other tasks."""
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, request: TrialRequest) -> None:
+        self._request = request
 
-    def __call__(self) -> Answer:
-        return worker.carry_out(self._order)
+    def __call__(self) -> TrialResponse:
+        return worker.carry_out(self._request)
+
+
+class Placement(Generic[Item]):
+    """Which trial goes to which worker. Building an environment is slow, so trials follow their task."""
+
+    def __init__(self, items: Iterable[tuple[Hashable, Item]]) -> None:
+        """Each item comes with the name of its environment."""
+        self.homes: defaultdict[str, set[Hashable]] = defaultdict(set)  # environments, by worker
+        self._queues: dict[Hashable, deque[Item]] = {}
+        for environment, item in items:
+            self._queues.setdefault(environment, deque()).append(item)
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def put_first(self, environment: Hashable, item: Item) -> None:
+        self._queues = {environment: self._queues.get(environment, deque())} | self._queues
+        self._queues[environment].appendleft(item)
+
+    def place(self, free: Mapping[str, int]) -> Iterator[tuple[Item, str]]:
+        """Fill the `free` threads of each living worker: with its own, then nobody's, then anybody's."""
+        room = dict(free)
+        for choice in ("own", "nobody's", "anybody's"):
+            for address in room:
+                while room[address] > 0 and (environment := self._next(choice, address, room)) is not None:
+                    room[address] -= 1
+                    self.homes[address].add(environment)
+                    item = self._queues[environment].popleft()
+                    if not self._queues[environment]:
+                        del self._queues[environment]
+                    yield item, address
+
+    def _next(self, choice: str, address: str, living: Iterable[str]) -> Hashable | None:
+        wanted = [name for name in self.homes[address] if name in self._queues]
+        if wanted or choice == "own":
+            return next(iter(wanted), None)
+        if choice == "nobody's":
+            housed = set().union(*(self.homes[other] for other in living))
+            return next((name for name in self._queues if name not in housed), None)
+        return max(self._queues, key=lambda name: len(self._queues[name]), default=None)

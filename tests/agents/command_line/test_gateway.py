@@ -16,7 +16,6 @@ from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.meter import Meter, OutOfMoney
 from probe_resume.pipeline.agents.models import client
 from probe_resume.pipeline.agents.models.client import connect
-from probe_resume.pipeline.agents.models.journal import Journaled
 from probe_resume.pipeline.agents.models.scripted import Raw, Refuse, Say, ScriptedServer, api_error, in_order
 from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
 from probe_resume.pipeline.agents.settings import AgentSettings
@@ -67,7 +66,7 @@ def open_gateway(tmp_path, monkeypatch):
             )
             meter = meter or Meter(600)
             transcript = Transcript(tmp_path / "transcript.jsonl", meter)
-            models = {"actor": Journaled(connect(model), tmp_path / "journal.jsonl")}
+            models = {"actor": connect(model)}
             settings = AgentSettings(actor_model=model, critic_model=model)
             gateway = Gateway(
                 TrialContext("", "/", settings, models, meter, transcript), Recorder(transcript)

@@ -1,7 +1,7 @@
 """Runs in the sandbox: mini-swe-agent's own agent, prompts and environment, with a way to resume.
 
 Usage: mini.py chat|responses|messages COMMAND_TIMEOUT TRAJECTORY TEXT_FILE
-The text is the task, or the feedback once the trajectory exists.
+The text is the task. Once the trajectory exists it is the feedback, or the news of an interruption.
 """
 
 import json
@@ -67,11 +67,10 @@ def main(api: str, command_timeout: str, trajectory: Path, text: str) -> bool:
     model._query = query
     model.abort_exceptions = [Exception]  # the gateway has already retried what is worth retrying
     environment = LocalEnvironment(**config["environment"], timeout=int(command_timeout))
-    agent = DefaultAgent(model, environment, **config["agent"] | {"cost_limit": 0})
+    agent = DefaultAgent(model, environment, **config["agent"] | {"cost_limit": 0, "output_path": trajectory})
     if trajectory.exists():
         resume(agent, json.loads(trajectory.read_text())["messages"], text)
     ending = agent.run(text)
-    agent.save(trajectory)
     print(ending["submission"] or ending["exit_status"])
     return bool(ending["exit_status"] == "Submitted")
 
@@ -108,16 +107,18 @@ def as_completion(reply: Any) -> Any:
     return {"choices": [{"message": message, "finish_reason": finish}], "usage": {}}
 
 
-def resume(agent: Any, earlier: list[Any], feedback: str) -> None:
+def resume(agent: Any, history: list[Any], text: str) -> None:
     """`run` always opens a new conversation, so the first step swaps the old one in."""
-    *history, _exit = earlier
-    # Submitting ends mini before it answers that reply's calls, and an API wants each one answered.
-    outputs = [
-        SUBMITTED if "COMPLETE_TASK_AND_SUBMIT" in action["command"] else SKIPPED
-        for action in history[-1]["extra"]["actions"]
-    ]
-    history += agent.model.format_observation_messages(history[-1], outputs)
-    history.append(agent.model.format_message(role="user", content=RESUME.format(feedback=feedback)))
+    if history[-1].get("role") == "exit":
+        history.pop()
+        # Submitting ends mini before it answers that reply's calls, and an API wants each one answered.
+        outputs = [
+            SUBMITTED if "COMPLETE_TASK_AND_SUBMIT" in action["command"] else SKIPPED
+            for action in history[-1]["extra"]["actions"]
+        ]
+        history += agent.model.format_observation_messages(history[-1], outputs)
+        text = RESUME.format(feedback=text)
+    history.append(agent.model.format_message(role="user", content=text))
 
     def first_step() -> Any:
         del agent.step

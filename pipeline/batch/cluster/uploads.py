@@ -24,7 +24,7 @@ from probe_resume.pipeline.environments.spec import (
 AGENT_FILE = "agent.toml"
 
 
-def parcel_name(environment: Environment, cache: Path) -> str | None:
+def source_name(environment: Environment, cache: Path) -> str | None:
     """None where a worker can fetch everything itself."""
     if source := _local_source(environment):
         return source_key(source, cache)
@@ -32,7 +32,7 @@ def parcel_name(environment: Environment, cache: Path) -> str | None:
     return digest(folder_contents(folder)) if folder else None
 
 
-def pack(environment: Environment, cache: Path) -> bytes:
+def pack_source(environment: Environment, cache: Path) -> bytes:
     source = _local_source(environment)
     if isinstance(source, GitSource):
         with scratch_folder() as scratch:
@@ -48,30 +48,30 @@ def pack_agent(agent: str) -> bytes:
     spec = load_spec(agent)
     lines = [f"{key} = {_toml(value)}" for key, value in spec.model_dump(exclude={"files"}).items()]
     lines += [f"files.{_toml(name)} = {_toml(f'files/{name}')}" for name in spec.files]
-    text, parcel = "\n".join(lines).encode(), io.BytesIO()
-    with tarfile.open(fileobj=parcel, mode="w") as archive:
+    text, packed = "\n".join(lines).encode(), io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
         member = tarfile.TarInfo(AGENT_FILE)
         member.size = len(text)
         archive.addfile(member, io.BytesIO(text))
         for name, source in spec.files.items():
             archive.add(source.resolve(), f"files/{name}")
-    return parcel.getvalue()
+    return packed.getvalue()
 
 
-def unpack(name: str, parcel: bytes | None, cache: Path) -> Path | None:
+def unpack(name: str, packed: bytes | None, cache: Path) -> Path | None:
     """None where it is neither given nor in the cache."""
 
     def build(folder: Path) -> None:
         folder.mkdir()
         extract = ["tar", "-xf", "-", "--no-same-owner", "-C", str(folder)]
-        subprocess.run(extract, input=parcel, capture_output=True, check=True)
+        subprocess.run(extract, input=packed, capture_output=True, check=True)
 
-    entry = cache / "parcels" / name
-    return cached(entry, build) if parcel or entry.exists() else None
+    entry = cache / "uploads" / name
+    return cached(entry, build) if packed or entry.exists() else None
 
 
 def relocated(environment: Environment, folder: Path) -> Environment:
-    """The same environment, made from its unpacked parcel."""
+    """The same environment, made from its unpacked source."""
     if not isinstance(environment, BuiltEnvironment):
         return environment.model_copy(update={"build_context": folder})
     is_folder = isinstance(environment.source, FolderSource)
@@ -87,11 +87,11 @@ def _local_source(environment: Environment) -> FolderSource | GitSource | None:
 
 
 def _packed(folder: Path, paths: Iterable[Path] | None = None) -> bytes:
-    parcel = io.BytesIO()
-    with tarfile.open(fileobj=parcel, mode="w") as archive:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
         for path in folder.iterdir() if paths is None else paths:
             archive.add(path, path.relative_to(folder), recursive=paths is None)
-    return parcel.getvalue()
+    return packed.getvalue()
 
 
 def _toml(value: object) -> str:
