@@ -41,7 +41,7 @@ class CommandLineActor:
         elif losses and feedback is not None:
             feedback += f"\n\n{context.describe(losses)}"
         with context.meter.paused():
-            port = self._start(direct, feedback)
+            port = self._start(direct, feedback, interrupted=bool(earlier))
         recorder = Recorder(context.transcript, earlier["unanswered"] if earlier else ())
         gateway = Gateway(context, recorder)
         response = None
@@ -69,13 +69,13 @@ class CommandLineActor:
         checkpoints.save_program(shell, {"summary": summary}, is_last=True)
         return summary
 
-    def _start(self, shell: Shell, feedback: str | None) -> int:
+    def _start(self, shell: Shell, feedback: str | None, interrupted: bool) -> int:
         """Unpack the program and start the relay, which starts the agent. Returns the relay's port."""
         command = self._spec.start if feedback is None else self._spec.resume
         files = {
             "task": self._context.statement,
             "feedback": feedback or "",
-            "command": self._script(command),
+            "command": self._script(command, interrupted),
         }
         steps = [
             *([f"mkdir {_NOTES}"] if feedback is None else []),
@@ -94,12 +94,13 @@ class CommandLineActor:
             raise blame(f"the agent's program did not start: {result.output[-1500:].strip()}")
         return int(port)
 
-    def _script(self, command: str) -> str:
+    def _script(self, command: str, interrupted: bool) -> str:
         """Variables that are not exported: text stays text, and the task's commands inherit none of it."""
         settings = self._context.settings
         variables = {
             "task_file": f"{program.ROUND}/task",
             "feedback_file": f"{program.ROUND}/feedback",
+            "interrupted": "yes" if interrupted else "",
             "model": settings.actor_model.name,
             "api": api_of(settings.actor_model),
             "command_timeout": str(max(1, round(settings.command_timeout))),
