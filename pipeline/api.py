@@ -14,6 +14,7 @@ from probe_resume.pipeline.batch.options import (
     GradeOptions,
     OpenOptions,
     RegradeOptions,
+    ReviewOptions,
     RunOptions,
 )
 from probe_resume.pipeline.core.errors import InputError
@@ -141,6 +142,12 @@ def run(tasks: Place, out: Place, **options: Any) -> Batch:
 def grade(tasks: Place, predictions: Place, out: Place, **options: Any) -> Batch:
     """Grade the patches in a file, or with "gold", the reference patches."""
     return commands.grade(str(tasks), str(predictions), user_path(out), GradeOptions.gather(options))
+
+
+@_on_predictions(ReviewOptions)
+def review(tasks: Place, predictions: Place, out: Place, **options: Any) -> Batch:
+    """Have `model`, as the critic, judge the patches in a file. Then grade them, and audit its rejections."""
+    return commands.review(str(tasks), str(predictions), user_path(out), ReviewOptions.gather(options))
 
 
 @_on_run(RegradeOptions)

@@ -12,6 +12,8 @@ from probe_resume.pipeline.core.records import Agent
 CRITICS = ("act+s0", "act", "read", "traj", "tests", "none")
 CriticPrompt = Literal["plain", "ledger", "checklist"]
 DEFAULT_TIME_LIMIT = 3000.0
+REVIEW = "review"  # the strategy of the command of that name, which has no actor
+NO_MODEL = "none"  # in a review whose critic needs none
 
 
 class PromptOptions(Options):
@@ -22,7 +24,7 @@ class PromptOptions(Options):
 
 
 class CriticOptions(PromptOptions):
-    """Shared by `run` and `review`."""
+    """All of the method that needs no actor."""
 
     critic: Annotated[
         str | None,
@@ -66,6 +68,7 @@ class AgentSettings(MethodOptions):
     @property
     def models(self) -> dict[Agent, ModelSettings]:
         """Those that this arm calls."""
-        if self.access in ("none", "tests"):
-            return {"actor": self.actor_model}
-        return {"actor": self.actor_model, "critic": self.critic_model}
+        called: dict[Agent, ModelSettings] = {} if self.strategy == REVIEW else {"actor": self.actor_model}
+        if self.access not in ("none", "tests") and self.critic_model.name != NO_MODEL:
+            called["critic"] = self.critic_model
+        return called

@@ -1,15 +1,17 @@
-"""`prepare`, `validate`, `run`, `grade` and `regrade`. Each plans its trials, and all run them alike."""
+"""The commands that work through tasks. Each plans its trials, and all run them alike."""
 
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from probe_resume import __version__
+from probe_resume.graders.answer_key import Unsupported
 from probe_resume.graders.grader import code_digest
-from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT
+from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, REVIEW, AgentSettings
 from probe_resume.pipeline.batch.batch import Batch, carry_out, keep_out_of_sandboxes
 from probe_resume.pipeline.batch.options import (
     DEFAULT_WORKERS,
@@ -17,6 +19,7 @@ from probe_resume.pipeline.batch.options import (
     GradeOptions,
     PrepareOptions,
     RegradeOptions,
+    ReviewOptions,
     RunOptions,
 )
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
@@ -49,61 +52,42 @@ MAX_TRIALS = 1_000_000
 
 
 def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) -> Batch:
-    # Imported here, since grading a patch needs no model.
-    from probe_resume.pipeline.agents.prompts.custom import choose_templates
-    from probe_resume.pipeline.strategies.solve import check_settings
-    from probe_resume.pipeline.trial.solve import agent_hashes
-
+    if options.strategy == REVIEW:
+        raise InputError("`review` is a command of its own, and not a strategy for `run`.")
     options = options.for_agents_api()
-    spelled_out = options.models_spelled_out() | {"critic": options.access}
     source, tasks = _load(source, options, out)
-    if len(tasks) * options.trials > MAX_TRIALS:
-        raise InputError(f"A batch can hold at most {MAX_TRIALS:,} trials.")
-    templates = choose_templates(options.prompts, out, _prompts_hash(out))
-    check_settings(options.agent_settings(templates))
-    if not (options.time_limit or any(each.task.time_limit for each in tasks)):
-        spelled_out["time_limit"] = DEFAULT_TIME_LIMIT
-    if options.agent and (agent_file := user_path(options.agent)).is_file():
-        spelled_out["agent"] = str(agent_file.absolute())
-    options = options.model_copy(update=spelled_out)
-    agents, grading = options.agent_settings(templates), options.part(GradingOptions)
+    _limit_trials(len(tasks) * options.trials)
+    options, agents = _agents(options, tasks, out)
+    grading = options.part(GradingOptions)
     trials = [
         Trial(loaded, grading, agents.actor_model.name, number, agents, scripted=scripted)
         for loaded in tasks
         for number in range(options.trials)
     ]
-    endpoints = tuple({model.base_url or "": None for model in agents.models.values()})
-    manifest = _manifest(
-        "run", source, tasks, options, hashes=agent_hashes(agents), scripted=scripted, endpoints=endpoints
-    )
+    manifest = _manifest("run", source, tasks, options, scripted=scripted, **_about(agents))
     return _start(manifest, trials, out, options, cap=options.max_cost)
 
 
 def grade(source: str, predictions: str, out: Path, options: GradeOptions) -> Batch:
-    from probe_resume.pipeline.tasks.predictions import load_predictions
-
     source, tasks = _load(source, options, out)
-    grading = options.part(GradingOptions)
-    found: Mapping[str, Mapping[str, bytes | None]]
+    trials, missing = _predicted(tasks, predictions, options)
+    manifest = _manifest("grade", source, _tasks_of(trials), options, patches=_patch_hashes(trials))
+    return _start(manifest, trials, out, options, missing)
+
+
+def review(source: str, predictions: str, out: Path, given: ReviewOptions) -> Batch:
+    source, tasks = _load(source, given, out)
+    options, agents = _agents(given.as_run(), tasks, out)
+    once, missing = _predicted(tasks, predictions, given, agents)
+    _limit_trials((len(once) + len(missing)) * options.trials)
     if predictions == GOLD:
-        found = {GOLD: {each.task.instance_id: None for each in tasks}}
-    else:
-        found = load_predictions(user_path(predictions), tasks, options)
-    trials, missing, hashes = [], [], dict[str, dict[str, str]]()
-    for loaded in tasks:
-        name = loaded.task.instance_id
-        for model, patches in found.items():
-            trial = Trial(loaded, grading, model, patch=patches.get(name))
-            if name in patches:
-                trials.append(trial)
-                hashes.setdefault(name, {})[model] = digest(trial.patch)
-            elif not options.only_predicted:
-                detail = "The predictions hold no patch for this task."
-                missing.append(trial.result("unresolved", reason=NO_PREDICTION, detail=detail, folder=None))
-    predicted = [loaded for loaded in tasks if loaded.task.instance_id in hashes]
-    return _start(
-        _manifest("grade", source, predicted, options, patches=hashes), trials, out, options, missing
-    )
+        once = [replace(trial, patch=_reference_to_review(trial.loaded)) for trial in once]
+    numbers = range(options.trials)
+    trials = [replace(trial, number=number) for trial in once for number in numbers]
+    missing = [each.model_copy(update={"trial": number}) for each in missing for number in numbers]
+    patches = _patch_hashes(once)
+    manifest = _manifest("review", source, _tasks_of(once), options, patches=patches, **_about(agents))
+    return _start(manifest, trials, out, options, missing, options.max_cost)
 
 
 def validate(source: str, out: Path, options: BatchOptions) -> Batch:
@@ -192,6 +176,76 @@ def _load(source: str, options: BatchOptions, out: Path) -> tuple[str, list[Load
     return source, load_tasks(source, options)
 
 
+def _limit_trials(number: int) -> None:
+    if number > MAX_TRIALS:
+        raise InputError(f"A batch can hold at most {MAX_TRIALS:,} trials.")
+
+
+def _agents(options: RunOptions, tasks: Sequence[LoadedTask], out: Path) -> tuple[RunOptions, AgentSettings]:
+    """The options with their defaults spelled out, and the agents that they make. Raises InputError."""
+    # Imported here, since grading a patch needs no model.
+    from probe_resume.pipeline.agents.prompts.custom import choose_templates
+    from probe_resume.pipeline.strategies.solve import check_settings
+
+    spelled_out = options.models_spelled_out() | {"critic": options.access}
+    templates = choose_templates(options.prompts, out, _prompts_hash(out))
+    check_settings(options.agent_settings(templates))
+    if not (options.time_limit or any(each.task.time_limit for each in tasks)):
+        spelled_out["time_limit"] = DEFAULT_TIME_LIMIT
+    if options.agent and (agent_file := user_path(options.agent)).is_file():
+        spelled_out["agent"] = str(agent_file.absolute())
+    options = options.model_copy(update=spelled_out)
+    return options, options.agent_settings(templates)
+
+
+def _about(agents: AgentSettings) -> dict[str, Any]:
+    """For the manifest."""
+    from probe_resume.pipeline.trial.solve import agent_hashes
+
+    endpoints = tuple({model.base_url or "": None for model in agents.models.values()})
+    return {"hashes": agent_hashes(agents), "endpoints": endpoints}
+
+
+def _predicted(
+    tasks: Sequence[LoadedTask], predictions: str, options: GradeOptions, agents: AgentSettings | None = None
+) -> tuple[list[Trial], list[Result]]:
+    """A trial for each patch, and a result for each that is missing."""
+    from probe_resume.pipeline.tasks.predictions import load_predictions
+
+    found: Mapping[str, Mapping[str, bytes | None]]
+    if predictions == GOLD:
+        found = {GOLD: {each.task.instance_id: None for each in tasks}}
+    else:
+        found = load_predictions(user_path(predictions), tasks, options)
+    trials, missing, grading = [], [], options.part(GradingOptions)
+    for loaded in tasks:
+        for model, patches in found.items():
+            trial = Trial(loaded, grading, model, agents=agents, patch=patches.get(loaded.task.instance_id))
+            if loaded.task.instance_id in patches:
+                trials.append(trial)
+            elif not options.only_predicted:
+                detail = "The predictions hold no patch for this task."
+                missing.append(trial.result("unresolved", reason=NO_PREDICTION, detail=detail, folder=None))
+    return trials, missing
+
+
+def _reference_to_review(loaded: LoadedTask) -> bytes:
+    if not (loaded.key.reference_patch.strip() or isinstance(loaded.key, Unsupported)):
+        raise InputError(f"Task {loaded.task.instance_id!r} has no reference patch to review. Use --skip.")
+    return loaded.key.reference_patch
+
+
+def _patch_hashes(trials: Sequence[Trial]) -> dict[str, dict[str, str]]:
+    hashes: dict[str, dict[str, str]] = {}
+    for trial in trials:
+        hashes.setdefault(trial.loaded.task.instance_id, {})[trial.model] = digest(trial.patch)
+    return hashes
+
+
+def _tasks_of(trials: Sequence[Trial]) -> list[LoadedTask]:
+    return list({trial.loaded.task.instance_id: trial.loaded for trial in trials}.values())
+
+
 def _prompts_hash(out: Path) -> str | None:
     if not (out / MANIFEST).is_file():
         return None
@@ -225,8 +279,7 @@ def _start(
     known: Sequence[Result] = (),
     cap: float | None = None,
 ) -> Batch:
-    tasks = {trial.loaded.task.instance_id: trial.loaded for trial in trials}.values()
-    keep_out_of_sandboxes(tasks, {"--out": out, "The cache": options.cache})
+    keep_out_of_sandboxes(_tasks_of(trials), {"--out": out, "The cache": options.cache})
     if options.tiers:
         tiers = read_manifest(user_path(options.tiers))
         refuse_circular(tiers, out / RESULTS, {trial.model for trial in trials})

@@ -8,7 +8,13 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from probe_resume.pipeline.agents.command_line.spec import load_spec
 from probe_resume.pipeline.agents.models.options import ModelOptions
-from probe_resume.pipeline.agents.settings import AgentSettings, MethodOptions
+from probe_resume.pipeline.agents.settings import (
+    NO_MODEL,
+    REVIEW,
+    AgentSettings,
+    CriticOptions,
+    MethodOptions,
+)
 from probe_resume.pipeline.core.lookup import is_import_path
 from probe_resume.pipeline.core.options import Option
 from probe_resume.pipeline.runs.manifest import RunManifest
@@ -74,12 +80,16 @@ class GradeOptions(BatchOptions):
     ] = False
 
 
-class RunOptions(BatchOptions, MethodOptions, ModelOptions):
+class PaidOptions(BatchOptions, CriticOptions, ModelOptions):
+    """Shared by `run` and `review`."""
+
     trials: Annotated[PositiveInt, Option("N", "For each task.", "no")] = 1
     max_cost: Annotated[
         PositiveFloat | None, Option("DOLLARS", "Pause the batch once it has spent this much.", "no")
     ] = None
 
+
+class RunOptions(PaidOptions, MethodOptions):
     @classmethod
     def of_run(cls, manifest: RunManifest, **changes: Any) -> Self:
         """The options with which a run was made."""
@@ -101,3 +111,11 @@ class RunOptions(BatchOptions, MethodOptions, ModelOptions):
     def agent_settings(self, templates: Mapping[str, str] = {}) -> AgentSettings:
         actor, critic = self.model_settings()
         return self.part(AgentSettings, actor_model=actor, critic_model=critic, templates=templates)
+
+
+class ReviewOptions(PaidOptions, GradeOptions):
+    def as_run(self) -> RunOptions:
+        """A review is a run whose claims are given."""
+        may_need_none = self.critic == "tests" or is_import_path(self.critic or "")
+        model = self.model or self.critic_model or (NO_MODEL if may_need_none else None)
+        return self.part(RunOptions, strategy=REVIEW, model=model)

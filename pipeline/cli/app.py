@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Exit, Option, Typer
 
 from probe_resume import __version__
-from probe_resume.pipeline.cli.batches import demo, grade, regrade, run, status, validate
+from probe_resume.pipeline.cli.batches import demo, grade, regrade, review, run, status, validate
 from probe_resume.pipeline.cli.export import export
 from probe_resume.pipeline.cli.machine import clean, doctor, prepare
 from probe_resume.pipeline.cli.make_task import make_task, mine
@@ -31,6 +31,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     validate,
     run,
     grade,
+    review,
     regrade,
     status,
     report,

@@ -7,11 +7,19 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from probe_resume.pipeline.batch.options import BatchOptions, GradeOptions, RegradeOptions, RunOptions
+from probe_resume.pipeline.batch.options import (
+    BatchOptions,
+    GradeOptions,
+    RegradeOptions,
+    ReviewOptions,
+    RunOptions,
+)
 from probe_resume.pipeline.cli import options
 from probe_resume.pipeline.cli.ending import finish, show_exclusions
 from probe_resume.pipeline.cli.options import with_flags
 from probe_resume.pipeline.core.text import visible
+
+Predictions = Annotated[str, Option(metavar="FILE|gold", help="Patches, or the reference patches.")]
 
 
 @with_flags(RunOptions)
@@ -23,16 +31,19 @@ def run(tasks: options.Tasks, out: options.Out, **flags: Any) -> None:
 
 
 @with_flags(GradeOptions)
-def grade(
-    tasks: options.Tasks,
-    predictions: Annotated[str, Option(metavar="FILE|gold", help="Patches, or the reference patches.")],
-    out: options.Out,
-    **flags: Any,
-) -> None:
+def grade(tasks: options.Tasks, predictions: Predictions, out: options.Out, **flags: Any) -> None:
     """Grade existing patches."""
     from probe_resume.pipeline import api
 
     finish(api.grade(tasks, predictions, out, **flags))
+
+
+@with_flags(ReviewOptions)
+def review(tasks: options.Tasks, predictions: Predictions, out: options.Out, **flags: Any) -> None:
+    """Have the critic judge existing patches, then grade them and audit its rejections."""
+    from probe_resume.pipeline import api
+
+    finish(api.review(tasks, predictions, out, **flags))
 
 
 @with_flags(BatchOptions)

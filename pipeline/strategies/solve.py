@@ -13,7 +13,7 @@ from probe_resume.pipeline.agents.host_tmux import with_tmux
 from probe_resume.pipeline.agents.meter import Meter, OutOfMoney, OutOfTime
 from probe_resume.pipeline.agents.models.interface import Model
 from probe_resume.pipeline.agents.prompts.custom import check_templates
-from probe_resume.pipeline.agents.settings import AgentSettings
+from probe_resume.pipeline.agents.settings import REVIEW, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.agents.visible_tests import ways_to_test
 from probe_resume.pipeline.core.errors import InputError
@@ -41,6 +41,7 @@ def solve(
     meter: Meter,
     transcript: Transcript,
     checkpoints: Checkpoints | None = None,
+    strategy: Strategy | None = None,
 ) -> Episode:
     """Whatever is within the agents' reach ends in an Episode, which the caller closes.
 
@@ -57,7 +58,7 @@ def solve(
         episode = on_fault.enter_context(Episode())
         search = Search(context, checkpoints.track(initial), episode)
         try:
-            episode.stop = str(find_strategy(settings.strategy)(search) or "done")
+            episode.stop = str((strategy or find_strategy(settings.strategy))(search) or "done")
         except OutOfTime:
             episode.stop = "out_of_time"
         except OutOfMoney:
@@ -80,8 +81,11 @@ def solve(
 def check_settings(settings: AgentSettings) -> None:
     """Refuse, before anything is spent, what cannot work or would be ignored in silence."""
     strategy, critic = settings.strategy, settings.access
-    find_strategy(strategy)
+    if strategy != REVIEW:
+        find_strategy(strategy)
     check_critic(settings)
+    if strategy == REVIEW and critic == "none":
+        raise InputError("`review` needs a critic. To grade the patches without one, use `grade`.")
     if strategy == "restart" and critic == "none":
         raise InputError("--strategy restart starts over after a rejection, so it needs a critic.")
     if strategy == "mcts" and critic != "traj":

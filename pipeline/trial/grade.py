@@ -35,6 +35,24 @@ def grade_prediction(trial: Trial, task: PreparedTask, folder: TrialFolder) -> R
 
 
 @phase("grading")
+def grade_review(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: TrialFolder) -> Result:
+    """The patch as `grade` would grade it, with the critic's verdict on it and the audit."""
+    assert trial.agents and trial.patch is not None
+    loop, files = claims.loop, folder.claim(1)
+    grade = _current(files) or _store(files, task.grader.grade_patch(trial.patch))
+    [claim] = loop.claims or [ClaimResult(verdict="none", resolved=False)]
+    graded = claim.model_copy(update={"resolved": grade.resolved})
+    return _result(
+        trial,
+        task,
+        grade,
+        claims=audited([graded], task.grader, trial.agents.command_timeout),
+        cost_usd=loop.critic_usage.cost_usd,
+        **loop.model_dump(include={"stop", "seconds", "critic_usage"}),
+    )
+
+
+@phase("grading")
 def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: TrialFolder) -> Result:
     """Every claim in a fork of its own, then the submitted claim's patch alone, and then the audit."""
     loop = claims.loop

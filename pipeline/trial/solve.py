@@ -3,7 +3,11 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
 
+from probe_resume.graders.patches.apply import apply_patch
+from probe_resume.graders.patches.parse import BadPatch
 from probe_resume.pipeline.agents.meter import Account, Meter
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
@@ -18,6 +22,9 @@ from probe_resume.pipeline.strategies.episode import Episode
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
 from probe_resume.pipeline.trial.states import save_state
+
+if TYPE_CHECKING:
+    from probe_resume.pipeline.strategies.solve import Strategy
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Accoun
     if trial.regrade_only:
         raise HarnessFault("No claim is stored for this trial. Continue the run to solve it.")
     folder.discard_claims()  # no grade exists while an agent runs
+    if trial.patch is not None:
+        folder.claim(1).patch.write_bytes(trial.patch)
     episode, meter = _run_loop(trial, task, folder, account)
     with episode:
         loop = _record_of(episode, meter)
@@ -86,16 +95,26 @@ def _run_loop(
     agents, statement = trial.agents, trial.loaded.task.statement
     assert agents
     time_limit = agents.time_limit or trial.loaded.task.time_limit or DEFAULT_TIME_LIMIT
+    review = None if trial.patch is None else _review(trial.patch, task.initial)
 
     def run() -> tuple[Episode, Meter]:
         models = {agent: connect(settings) for agent, settings in agents.models.items()}
         meter = Meter(time_limit, agents.max_trial_cost, account)
         transcript = Transcript(folder.transcript, meter)
         checkpoints = StoredCheckpoints(folder.checkpoint, meter, transcript, OUR_PATHS)
-        return solve(statement, initial, agents, models, meter, transcript, checkpoints), meter
+        return solve(statement, initial, agents, models, meter, transcript, checkpoints, review), meter
 
     with phase("actor's turn"), equipped(task.initial, agents.agent, task.cache) as initial:
         return going_back(run)
+
+
+def _review(patch: bytes, initial: Snapshot) -> "Strategy":
+    from probe_resume.pipeline.strategies.review import review_patch
+
+    try:
+        return partial(review_patch, patch.decode(errors="replace"), apply_patch(patch, initial).files)
+    except BadPatch:
+        return lambda _: "not_applied"
 
 
 def _stored_loop(folder: TrialFolder) -> LoopRecord | None:

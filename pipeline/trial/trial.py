@@ -17,7 +17,7 @@ from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.runs.status import TrialStatus
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interruption import interruptible
-from probe_resume.pipeline.trial.grade import grade_claims, grade_prediction
+from probe_resume.pipeline.trial.grade import grade_claims, grade_prediction, grade_review
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask, PreparedTasks
 from probe_resume.pipeline.trial.solve import solve
@@ -49,6 +49,8 @@ def run_trial(trial: Trial, folder: TrialFolder, tasks: PreparedTasks, batch: Ba
             if trial.agents is None:
                 return grade_prediction(trial, task, folder)
             with solve(trial, task, folder, account) as claims:
+                if trial.patch is not None:
+                    return grade_review(trial, task, claims, folder)
                 return grade_claims(trial, task, claims, folder)
     except Exception as problem:
         return result_of_failure(problem, trial, folder, account)

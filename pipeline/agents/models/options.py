@@ -39,7 +39,7 @@ GivenPrice = Annotated[Price | str | Sequence[float] | None, WrapValidator(_pric
 class ModelOptions(Options):
     """How a model is reached does not bind a run: a cluster's server moves, and keys are replaced."""
 
-    model: Annotated[str | None, Option("NAME", "The actor's model.")] = None
+    model: Annotated[str | None, Option("NAME", "The actor's model, or for `review` the critic's.")] = None
     base_url: Annotated[
         str | None, Option("URL", "The endpoint. Default: Anthropic for claude-*, else OpenAI.", "noted")
     ] = None
