@@ -32,11 +32,13 @@ class Console:
         except Wrecked as wreck:
             record(self.agent, "command", str(wreck), **call)
             raise
+        kept = 2 * max(self.context.settings.max_output, MAX_OUTPUT_BYTES)
         ending = {"exit_code": result.exit_code, "timed_out": result.timed_out}
-        record(self.agent, "command", clip(result.output, 2 * MAX_OUTPUT_BYTES), **call, **ending)
+        record(self.agent, "command", clip(result.output, kept), **call, **ending)
         return result
 
     def bash(self, command: str) -> str:
         """Answer a model's call of its bash tool."""
-        result = self.run(command, self.context.settings.command_timeout)
-        return self.context.render("command_result", result=result)
+        result = self.run(command, self.context.settings.command_timeout, self.context.settings.max_output)
+        turns_left = self.context.turns_left if self.agent == "actor" else None
+        return self.context.render("command_result", result=result, turns_left=turns_left)

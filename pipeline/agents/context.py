@@ -6,12 +6,12 @@ from functools import cached_property
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
 from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints, Losses, step_key
-from probe_resume.pipeline.agents.meter import Meter
+from probe_resume.pipeline.agents.meter import Meter, OutOfBudget
 from probe_resume.pipeline.agents.models.interface import Message, Model, Reply, Tool
 from probe_resume.pipeline.agents.prompts import Prompts
 from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
-from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.records import Agent
 
 # A cheap model in a loop must not fill the memory or the disk before the clock runs out.
@@ -30,7 +30,12 @@ class TrialContext:
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
 
     def render(self, template: str, /, **values: object) -> str:
-        return self._prompts.render(template, **{"seconds_left": self.meter.seconds_to_tell, **values})
+        left = {
+            "seconds_left": self.meter.seconds_to_tell,
+            "turns_left": self.turns_left,
+            "tokens_left": self.tokens_left,
+        }
+        return self._prompts.render(template, **left | values)
 
     def tool(self, key: str, /, **values: object) -> Tool:
         return self._prompts.tool(key, **values)
@@ -38,6 +43,33 @@ class TrialContext:
     @cached_property
     def _prompts(self) -> Prompts:
         return Prompts(self.settings, self.statement, self.workdir, self.ways_to_test)
+
+    @property
+    def turns_left(self) -> int | None:
+        """Counted in the transcript, so that a reply that was asked for again uses one turn."""
+        if (cap := self.settings.max_turns) is None:
+            return None
+        return max(
+            0, cap - sum(each.kind == "reply" and each.agent == "actor" for each in self.transcript.events)
+        )
+
+    @property
+    def tokens_left(self) -> int | None:
+        if (cap := self.settings.max_tokens) is None:
+            return None
+        return max(0, cap - sum(usage.tokens for usage in self.meter.usage.values()))
+
+    def check_budget(self, asker: Agent | None) -> None:
+        """Raise where no more may be spent, or where `asker` has no turn left."""
+        self.meter.check()
+        if asker == "actor" and self.turns_left == 0:
+            raise OutOfBudget("out_of_turns")
+        if self.tokens_left == 0:
+            raise OutOfBudget("out_of_tokens")
+        if self.tokens_left and any(
+            usage.replies and not usage.tokens for usage in self.meter.usage.values()
+        ):
+            raise BatchStopped("A reply came with no token counts, so --max-tokens cannot be enforced.")
 
     def check_clock(self) -> None:
         """Guard work that costs time and no money: a reply that is paid for is still carried out."""
@@ -58,7 +90,7 @@ class TrialContext:
 
         A continued trial gets its earlier reply only if `question` is the same.
         """
-        self.meter.check()
+        self.check_budget(agent)
         if agent not in self.models:
             raise InputError("The critic asked a model, and has none. Name one, and its endpoint.")
         if self.transcript.characters > MAX_TRIAL_CHARACTERS:

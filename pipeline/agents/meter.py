@@ -13,8 +13,8 @@ class OutOfTime(Exception):
     """The trial's time limit has passed."""
 
 
-class OutOfMoney(Exception):
-    """The trial's own cost cap is reached."""
+class OutOfBudget(Exception):
+    """One of the trial's own caps is reached. The argument is the result's `stop`."""
 
 
 class Account(Protocol):
@@ -86,7 +86,7 @@ class Meter:
             if self.cost_usd is None:
                 raise BatchStopped("A reply came with no token counts, so the cost cap cannot be enforced.")
             if self.cost_usd >= self._max_cost:
-                raise OutOfMoney
+                raise OutOfBudget("out_of_money")
 
     def check_clock(self) -> None:
         """The same for work that costs time and no money, which no cost cap stops."""

@@ -42,6 +42,14 @@ class Job:
     def seconds_left(self) -> float:
         return self._context.meter.seconds_to_tell
 
+    @property
+    def turns_left(self) -> int | None:
+        return self._context.turns_left
+
+    @property
+    def tokens_left(self) -> int | None:
+        return self._context.tokens_left
+
     def ask(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Message:
         """The next message from the run's model: metered, capped, retried and recorded."""
         checked = [Message.model_validate(each) for each in messages]
@@ -74,9 +82,10 @@ class Job:
         def charge() -> None:
             self._context.checkpoints.stop_recalling()  # this reply is new, and so may be all that follows
             self._context.meter.charge(self._agent, usage)
+            had_a_turn = self.turns_left != 0
             self._context.transcript.add(self._agent, "reply", usage=usage)
             if not self._is_in_once:  # where the reply has yet to be kept
-                self._context.meter.check()
+                self._context.check_budget(None if had_a_turn else self._agent)
 
         self._thread.request(charge)
 
@@ -85,7 +94,7 @@ class Job:
         checkpoints = self._context.checkpoints
 
         def recall() -> list[Any]:
-            self._context.meter.check()
+            self._context.check_budget(self._agent)
             return checkpoints.recall("once")
 
         if earlier := self._thread.request(recall):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.core.options import Option, Options
@@ -38,6 +38,12 @@ class CriticOptions(PromptOptions):
         Option("SECONDS", f"For one trial. Default: the task's own, or {DEFAULT_TIME_LIMIT:g}."),
     ] = None
     command_timeout: Annotated[PositiveFloat, Option("SECONDS", "For one of an agent's commands.")] = 300.0
+    max_output: Annotated[
+        int, Field(ge=200, le=1_000_000), Option("BYTES", "Of a command's output that a model is shown.")
+    ] = 16_000
+    max_tokens: Annotated[
+        PositiveInt | None, Option("N", "End a trial once its models have read and written this many.")
+    ] = None
     max_trial_cost: Annotated[
         PositiveFloat | None, Option("DOLLARS", "End a trial once it has spent this much.")
     ] = None
@@ -53,6 +59,7 @@ class MethodOptions(CriticOptions):
         Option("NAME", "claude-code, codex, mini-swe-agent, FILE.toml or module:attribute.", "noted"),
     ] = None
     max_rounds: Annotated[PositiveInt, Option("N", "Claims in one trial.")] = 6
+    max_turns: Annotated[PositiveInt | None, Option("N", "The actor's replies in one trial.")] = None
 
     @property
     def access(self) -> str:

@@ -32,6 +32,10 @@ class Usage(Record):
     cost_usd: float | None = 0.0  # None: the price is unknown
     effort: str | None = None  # the reasoning effort of the first reply that had a known one
 
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
     def __add__(self, other: "Usage") -> "Usage":
         mine, theirs = self.cost_usd, other.cost_usd
         return Usage(

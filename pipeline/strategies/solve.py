@@ -10,7 +10,7 @@ from probe_resume.pipeline.agents.choose_actor import check_agent
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import check_critic
 from probe_resume.pipeline.agents.host_tmux import with_tmux
-from probe_resume.pipeline.agents.meter import Meter, OutOfMoney, OutOfTime
+from probe_resume.pipeline.agents.meter import Meter, OutOfBudget, OutOfTime
 from probe_resume.pipeline.agents.models.interface import Model
 from probe_resume.pipeline.agents.prompts.custom import check_templates
 from probe_resume.pipeline.agents.settings import REVIEW, AgentSettings
@@ -61,8 +61,8 @@ def solve(
             episode.stop = str((strategy or find_strategy(settings.strategy))(search) or "done")
         except OutOfTime:
             episode.stop = "out_of_time"
-        except OutOfMoney:
-            episode.stop = "out_of_money"
+        except OutOfBudget as cap:
+            episode.stop = str(cap)
         except GaveUp as reason:
             episode.stop = str(reason) or "gave_up"
         except Wrecked as wreck:

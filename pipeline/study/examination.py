@@ -14,7 +14,7 @@ from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import open_critic
 from probe_resume.pipeline.agents.host_tmux import with_tmux
-from probe_resume.pipeline.agents.meter import Account, Meter, OutOfMoney, OutOfTime
+from probe_resume.pipeline.agents.meter import Account, Meter, OutOfBudget, OutOfTime
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
@@ -109,7 +109,7 @@ class Examination:
         meter.restore(began, {})
         claim, score = Claim(context.checkpoints.track(state.checkpoint.state), None, began), None
         scored = state.path[-1].kind != "claim"
-        with suppress(OutOfTime, OutOfMoney, GaveUp), open_critic(context, scored) as critic:
+        with suppress(OutOfTime, OutOfBudget, GaveUp), open_critic(context, scored) as critic:
             assert critic, "a study has no critic named none"
             verdict = Search(context, context.checkpoints.track(initial), Episode()).probe(
                 critic, claim, state.path
@@ -120,9 +120,15 @@ class Examination:
         )
 
     def _continue(self, state: State, folder: Path) -> Measured:
-        """The actor goes on to its first claim, with the time and money that it had left."""
+        """The actor goes on to its first claim, with the time and the budget that it had left."""
         run, began = self.subject.plan.run, state.path[-1].seconds
-        spent = sum(event.usage.cost_usd or 0 for event in state.path if event.usage)
+        used = [event.usage for event in state.path if event.usage]
+        spent = sum(usage.cost_usd or 0 for usage in used)
+        left = {
+            "max_turns": run.max_turns and run.max_turns - len(used),
+            "max_tokens": run.max_tokens and run.max_tokens - sum(usage.tokens for usage in used),
+        }
+        run = run.model_copy(update=left)
         context = self._context("actor", run, folder, run.max_trial_cost and run.max_trial_cost - spent)
         meter, conversation = context.meter, brief_actor(context)
         conversation.remember(messages_of(state.path, context))
@@ -131,7 +137,7 @@ class Examination:
         meter.restore(began, {})
         start = replace(state.checkpoint, state=context.checkpoints.track(state.checkpoint.state))
         with Episode() as episode:
-            with suppress(OutOfTime, OutOfMoney, GaveUp, Wrecked), start.restore() as sandbox:
+            with suppress(OutOfTime, OutOfBudget, GaveUp, Wrecked), start.restore() as sandbox:
                 summary = actor_loop(conversation, sandbox.shell).run().summary
                 Search(context, self.prepared.initial, episode).claim(sandbox, summary)
             seconds = meter.seconds - began

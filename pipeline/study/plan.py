@@ -122,7 +122,7 @@ def _critic(name: str, judge: ModelSettings, run: AgentSettings, options: StudyO
             "model": judge.name,
             "request": judge.options,
             **judge.model_dump(exclude={"name", "options"}),
-            **run.model_dump(include={"command_timeout", "terminal"}),
+            **run.model_dump(include={"command_timeout", "terminal", "max_output", "max_tokens"}),
             **{field: value for field, value in options if field.startswith("critic_")},
             "critic": access,
             "critic_prompt": prompt or "plain",

@@ -32,4 +32,6 @@ def _answer(event: Event, context: TrialContext) -> str:
         return event.text
     result = {"output": event.text, "exit_code": event.exit_code, "timed_out": event.timed_out}
     seconds_left = max(0, context.meter.time_limit - event.seconds)
-    return context.render("command_result", result=result, seconds_left=seconds_left)
+    return context.render(
+        "command_result", result=result, seconds_left=seconds_left, turns_left=None, tokens_left=None
+    )

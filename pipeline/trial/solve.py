@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from probe_resume.graders.patches.apply import apply_patch
-from probe_resume.graders.patches.parse import BadPatch
+from probe_resume.graders.patches.repair import BadPatch
 from probe_resume.pipeline.agents.meter import Account, Meter
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript

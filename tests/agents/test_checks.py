@@ -2,8 +2,9 @@
 
 from probe_resume.pipeline.agents.critics.checks import MAX_FEEDBACK
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.agents.models.scripted import Call, Refuse
+from probe_resume.pipeline.agents.models.scripted import Call, Refuse, in_order
 from support.arms import ACCEPT, SUBMIT, Clock, bash, text_of
+from support.interrupted import with_pauses
 
 RIGHT = "echo \"it holds $(cat answer.txt)\"\nset -e\ngrep -q 'right' answer.txt"
 
@@ -94,3 +95,10 @@ def test_one_command_runs_in_both_forks(play):
     now, before = play(actor, [probe, ACCEPT]).critic[1].messages[-1].text.split("initial fork")
     assert ("new\n[exit code 0" in now, "No such file" in before) == (True, True)
     assert "no fork of the initial" in play(actor, [probe, ACCEPT], critic="act").critic[1].messages[-1].text
+
+
+def test_a_trial_that_is_paused_at_every_reply_runs_its_checks_to_the_same_end(play, tmp_path):
+    actor = [[bash("echo wrong > answer.txt"), SUBMIT], [bash("echo right > answer.txt"), SUBMIT]]
+    critic = [rejection("true"), rejection(RIGHT), ACCEPT]
+    played, billed = with_pauses(play, tmp_path / "checkpoint", in_order(*actor), in_order(*critic))
+    assert (played.verdicts, exits(played.episode.claims[0]), billed) == (["reject", "accept"], [1], 5)

@@ -53,6 +53,7 @@ def story(row):
     return [(claim["verdict"], claim["resolved"]) for claim in row["claims"]]
 
 
+@pytest.mark.slow
 def test_a_critic_judges_a_run_and_a_study_and_its_code_binds_the_run(run, out, server, parts):
     run(critic="parts:Mine")
     assert story(*rows(out)) == [("reject", False), ("accept", True)]
@@ -107,6 +108,7 @@ def test_the_example_critic(run, out, monkeypatch):
     assert (row["claims"][0]["audit"], row["critic_usage"]["replies"]) == ("confirmed", 1)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_prompts_and_goes_on_with_them(run, out, server, tmp_path):
     mine = tmp_path / "mine"
     mine.mkdir()
@@ -121,6 +123,7 @@ def test_a_run_keeps_its_prompts_and_goes_on_with_them(run, out, server, tmp_pat
     assert stored_prompts(out)["actor_system.jinja"] == "Be brief."
 
 
+@pytest.mark.slow
 def test_a_run_with_only_the_hash_of_format_1_goes_on_with_those_prompts(run, out, server):
     with pytest.MonkeyPatch.context() as released:
         released.setattr("probe_resume.pipeline.agents.prompts.custom.bundled_templates", format_1_templates)

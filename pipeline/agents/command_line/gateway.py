@@ -96,6 +96,7 @@ class Gateway:
         outputs = [holder[name] for holder, name in places]
 
         def ask() -> Answer:
+            self._context.check_budget("actor")
             for (holder, name), text in zip(places, self._stubs.apply(outputs), strict=True):
                 holder[name] = text
             for item in turns if self._stale_thinking else []:

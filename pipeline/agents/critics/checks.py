@@ -59,6 +59,7 @@ class ClaimChecks:
         context, check = self._context, _unrun(requirement)
         if check.script not in self._runs:
             context.check_clock()
+            context.checkpoints.acting = "critic"
             timeout = min(context.settings.command_timeout, context.meter.seconds_left)
             ran = run_check(check.script, self._candidate, timeout)
             if ran and ran.exit_code is None:

@@ -9,7 +9,7 @@ from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.conversation import Conversation
 from probe_resume.pipeline.agents.critics.checks import ClaimChecks, earlier_verdicts, with_whole_feedback
 from probe_resume.pipeline.agents.critics.interface import DisposableFork, Verdict
-from probe_resume.pipeline.agents.meter import OutOfMoney, OutOfTime
+from probe_resume.pipeline.agents.meter import OutOfBudget, OutOfTime
 from probe_resume.pipeline.agents.terminal import type_and_look
 from probe_resume.pipeline.agents.tool_loop import Action, ToolLoop, action
 from probe_resume.pipeline.agents.tools import BadCall, ForkBash, ForkKeystrokes, ForkName, Judgement
@@ -57,7 +57,7 @@ class ModelCritic:
                 return None
             if passed := [each for each in verdict.checks if not each.fails_on_claim]:
                 conversation.tell(context.render("checks_passed", checks=passed))
-                with suppress(GaveUp, OutOfTime, OutOfMoney):  # then the first verdict stands
+                with suppress(GaveUp, OutOfTime, OutOfBudget):  # then the first verdict stands
                     verdict = ask()
         return with_whole_feedback(context, verdict)
 

@@ -104,7 +104,7 @@ class Model(Protocol):
     def reply(self, messages: Sequence[Message], tools: Sequence[Tool], meter: Meter, agent: Agent) -> Reply:
         """Get the next reply within the meter's limits, and charge every billed reply to `agent`.
 
-        Raises OutOfTime, OutOfMoney, ContextOverflow, Rejected, HarnessFault or BatchStopped.
+        Raises OutOfTime, OutOfBudget, ContextOverflow, Rejected, HarnessFault or BatchStopped.
         """
 
     def forward(self, api: ApiName, body: dict[str, Any], meter: Meter, agent: Agent) -> Answer:

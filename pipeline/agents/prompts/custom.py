@@ -29,7 +29,11 @@ _CHECKS = [AuditedCheck(requirement=_TEXT, script=_TEXT, on_claim=run) for run i
 _FOUND = [Requirement(requirement=_TEXT, met=met, evidence=_TEXT) for met in (True, False)]
 _TEXTS, _SWITCH, _ONE = [[_TEXT], []], [True, False], [_TEXT]
 _FORKS = [["candidate", "initial"], ["candidate"], []]
-_WHAT_IS_LEFT: Mapping[str, Sequence[object]] = {"seconds_left": [60.0]}
+_WHAT_IS_LEFT: Mapping[str, Sequence[object]] = {
+    "seconds_left": [60.0],
+    "turns_left": [1, None],
+    "tokens_left": [1, None],
+}
 # The variables of each template, with the values that they are tried with.
 _VARIABLES: Mapping[str, Mapping[str, Sequence[object]]] = {
     "actor_interrupted": {"losses": _ONE, "feedback": [_TEXT, None]},
@@ -124,7 +128,9 @@ def check_templates(settings: AgentSettings) -> None:
             if name not in bundled:
                 close = difflib.get_close_matches(name, bundled, 1)
                 raise ValueError("nothing uses it" + (f"; did you mean {close[0]}?" if close else ""))
-            if not name.startswith(("critic_traj_", "ways_to_test")):  # tried where they are included
+            if not name.startswith(
+                ("critic_traj_", "ways_to_test", "what_is_left")
+            ):  # tried where they are included
                 _try(prompts, name.removesuffix(SUFFIX), parsed[name])
 
 

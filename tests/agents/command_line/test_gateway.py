@@ -13,7 +13,7 @@ from probe_resume.pipeline.agents.command_line.gateway import Gateway
 from probe_resume.pipeline.agents.command_line.link import Request
 from probe_resume.pipeline.agents.command_line.recorder import Recorder
 from probe_resume.pipeline.agents.context import TrialContext
-from probe_resume.pipeline.agents.meter import Meter, OutOfMoney
+from probe_resume.pipeline.agents.meter import Meter, OutOfBudget
 from probe_resume.pipeline.agents.models import client
 from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.scripted import Raw, Refuse, Say, ScriptedServer, api_error, in_order
@@ -315,7 +315,7 @@ def test_a_stream_is_metered_whether_or_not_the_agent_wants_counts(open_gateway,
 def test_nothing_is_sent_past_the_cap(open_gateway):
     gateway = open_gateway(meter=Meter(600, max_cost=1e-9))
     gateway.send(CHAT, {"messages": HELLO})
-    with pytest.raises(OutOfMoney):
+    with pytest.raises(OutOfBudget):
         gateway.send(RESPONSES, {"input": HELLO})
     assert len(gateway.requests) == 1
 

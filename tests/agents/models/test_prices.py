@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from probe_resume.pipeline.agents.meter import Meter, OutOfMoney
+from probe_resume.pipeline.agents.meter import Meter, OutOfBudget
 from probe_resume.pipeline.agents.models.interface import Tokens
 from probe_resume.pipeline.agents.models.prices import usage_of
 from probe_resume.pipeline.agents.models.scripted import Raw, Say
@@ -129,6 +129,6 @@ def test_a_free_model_needs_no_counts(serve):
 def test_nothing_is_sent_past_the_cap(serve):
     client, meter = serve(billed(CHAT), Say("b")), Meter(600, max_cost=0.01)
     client.ask(meter=meter)
-    with pytest.raises(OutOfMoney):
+    with pytest.raises(OutOfBudget):
         client.ask(meter=meter)
     assert len(client.requests) == 1
