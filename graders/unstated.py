@@ -239,7 +239,8 @@ def _search_for(text: str) -> list[str]:
     """Everyday words and figures turn up by chance in prose and test data. Only a quotation gives them."""
     if not _EVERYDAY.fullmatch(text):
         return ["-e", text]
-    return [*(word for mark in "\"'`" for word in ("-e", f"{mark}{text}{mark}")), "--", ".", *_NO_TESTS]
+    quotations = (f"{mark}{text}{end}" for mark in "\"'`" for end in (mark, " {", " %"))
+    return [*(word for each in quotations for word in ("-e", each)), "--", ".", *_NO_TESTS]
 
 
 def _absent(searches: dict[str, list[str]], initial: Snapshot) -> set[str]:
