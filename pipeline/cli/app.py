@@ -15,9 +15,8 @@ from probe_resume.pipeline.cli.export import export
 from probe_resume.pipeline.cli.machine import clean, doctor, prepare
 from probe_resume.pipeline.cli.make_task import make_task, mine
 from probe_resume.pipeline.cli.options import add_parameters
-from probe_resume.pipeline.cli.prompts import prompts
 from probe_resume.pipeline.cli.report import compare, report
-from probe_resume.pipeline.cli.study import study
+from probe_resume.pipeline.cli.study import prompts, study
 from probe_resume.pipeline.cli.tasks import tasks
 from probe_resume.pipeline.cli.tiers import tiers
 from probe_resume.pipeline.core.errors import HarnessFault, InputError

@@ -1,4 +1,4 @@
-"""The `study` command."""
+"""The commands for work on the critic: `study` and `prompts`."""
 
 import json as json_module
 import sys
@@ -45,3 +45,12 @@ def study(
         for trial, cause in list(found.errors.items())[:_ERRORS_SHOWN]:
             print(visible(f"  {trial}: {' '.join(cause.split())[:600]}"), file=sys.stderr)
         raise Exit(1)
+
+
+def prompts(
+    folder: Annotated[Path, Argument(parser=options.path, metavar="DIR", help="Where to write them.")],
+) -> None:
+    """Write the prompt templates out, to edit and then give to --prompts."""
+    from probe_resume.pipeline.agents.prompts.custom import write_templates
+
+    print(visible(f"Wrote {write_templates(folder)} templates. Use them with --prompts {folder}"))

@@ -59,7 +59,7 @@ def open_gateway(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with ExitStack() as stack:
 
-        def start(script=lambda _: Say("Fine."), meter=None, **given):
+        def start(script=lambda _: Say("Fine."), meter=None, max_turns=None, **given):
             server = stack.enter_context(ScriptedServer(script))
             model = ModelSettings(
                 name="ours", base_url=server.base_url, price=Price(input=1, output=1), **given
@@ -67,7 +67,7 @@ def open_gateway(tmp_path, monkeypatch):
             meter = meter or Meter(600)
             transcript = Transcript(tmp_path / "transcript.jsonl", meter)
             models = {"actor": connect(model)}
-            settings = AgentSettings(actor_model=model, critic_model=model)
+            settings = AgentSettings(actor_model=model, critic_model=model, max_turns=max_turns)
             gateway = Gateway(
                 TrialContext("", "/", settings, models, meter, transcript), Recorder(transcript)
             )
@@ -312,8 +312,9 @@ def test_a_stream_is_metered_whether_or_not_the_agent_wants_counts(open_gateway,
     assert ("prompt_tokens" in response.body) == asked
 
 
-def test_nothing_is_sent_past_the_cap(open_gateway):
-    gateway = open_gateway(meter=Meter(600, max_cost=1e-9))
+@pytest.mark.parametrize("cap", [{"meter": Meter(600, max_cost=1e-9)}, {"max_turns": 1}])
+def test_nothing_is_sent_past_the_cap(open_gateway, cap):
+    gateway = open_gateway(**cap)
     gateway.send(CHAT, {"messages": HELLO})
     with pytest.raises(OutOfBudget):
         gateway.send(RESPONSES, {"input": HELLO})
