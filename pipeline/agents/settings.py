@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.core.options import Option, Options
@@ -59,6 +59,9 @@ class MethodOptions(CriticOptions):
         Option("NAME", "claude-code, codex, mini-swe-agent, FILE.toml or module:attribute.", "noted"),
     ] = None
     max_rounds: Annotated[PositiveInt, Option("N", "Claims in one trial.")] = 6
+    keep_states_mb: Annotated[
+        NonNegativeFloat, Option("N", "For each trial's claims, for `shell`, `regrade` and `study`.", "noted")
+    ] = 20.0
     max_turns: Annotated[PositiveInt | None, Option("N", "The actor's replies in one trial.")] = None
 
     @property

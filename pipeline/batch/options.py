@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from probe_resume.pipeline.agents.command_line.spec import load_spec
 from probe_resume.pipeline.agents.models.options import ModelOptions
@@ -56,6 +56,14 @@ class PrepareOptions(WorkerOptions, TaskOptions):
 
 class OpenOptions(SandboxOptions, GradingOptions, LoadOptions):
     """For `open_task`."""
+
+
+class ShellOptions(SandboxOptions, LoadOptions):
+    reference: Annotated[bool, Option(None, "With the task's own solution applied.")] = False
+    claim: Annotated[PositiveInt | None, Option("N", "In this claim of a run, counted from 1.")] = None
+    trial: Annotated[NonNegativeInt | None, Option("N", "The claim's trial. Default: 0, the first.")] = None
+    model: Annotated[str | None, Option("NAME", "The claim's model, where the run has several.")] = None
+    tasks: Annotated[str | None, Option("TASKS", "The run's tasks, if they have moved.")] = None
 
 
 class ExecutorOptions(WorkerOptions, GradingOptions):

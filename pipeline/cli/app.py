@@ -16,6 +16,7 @@ from probe_resume.pipeline.cli.machine import clean, doctor, prepare
 from probe_resume.pipeline.cli.make_task import make_task, mine
 from probe_resume.pipeline.cli.options import add_parameters
 from probe_resume.pipeline.cli.report import compare, report
+from probe_resume.pipeline.cli.shell import shell
 from probe_resume.pipeline.cli.study import prompts, study
 from probe_resume.pipeline.cli.tasks import tasks
 from probe_resume.pipeline.cli.tiers import tiers
@@ -33,6 +34,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     review,
     regrade,
     status,
+    shell,
     report,
     compare,
     study,

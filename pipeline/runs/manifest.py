@@ -89,6 +89,10 @@ class RunManifest(Plain):
         )
 
 
+def is_run_folder(path: Path) -> bool:
+    return (path / MANIFEST).is_file() and results_file(path).is_file()
+
+
 def read_run_manifest(folder: Path) -> RunManifest:
     path = folder / MANIFEST
     try:

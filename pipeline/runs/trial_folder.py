@@ -4,7 +4,7 @@ transcript.jsonl          Events, in order
 claim-N.patch             the claim's diff against the initial state; N counts from 1
 claim-N.log               what the hidden tests printed
 claim-N.grade.json        its Grade
-claim-N.state             every file that the claim changed
+claim-N.state             every file that the claim changed, as a tar.gz; once scored, within a budget
 patch-alone.*             the log and Grade of the submitted patch, on a fresh initial fork
 ending.json               the LoopRecord, stored before grading began
 environment.json          the EnvironmentRecord
@@ -147,7 +147,7 @@ class TrialFolder:
 
     def discard_drafts(self) -> None:
         """What only an unfinished trial needs."""
-        for path in (*self.path.glob(_JOURNALS), *self.path.glob("*.state"), *self.path.glob("*.partial")):
+        for path in (*self.path.glob(_JOURNALS), *self.path.glob("*.partial")):
             path.unlink()
         self.fault.unlink(missing_ok=True)
         self.checkpoint.discard()

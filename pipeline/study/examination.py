@@ -1,6 +1,6 @@
 """Studying one trial: rebuild its states, check them, and make the measurements that are missing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +11,7 @@ from probe_resume.pipeline.agents.actor import actor_loop, brief_actor
 from probe_resume.pipeline.agents.actor_interface import GaveUp
 from probe_resume.pipeline.agents.checkpoints.interface import going_back
 from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
+from probe_resume.pipeline.agents.choose_actor import is_command_line
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import open_critic
 from probe_resume.pipeline.agents.host_tmux import with_tmux
@@ -32,6 +33,7 @@ from probe_resume.pipeline.study.recollection import messages_of
 from probe_resume.pipeline.study.replay import Replay
 from probe_resume.pipeline.tasks.task import Task
 from probe_resume.pipeline.trial.prepare import PreparedTask
+from probe_resume.pipeline.trial.states import restore_state
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,10 @@ class Examination:
             initial = self.prepared.initial
             if search.terminal:
                 initial = held.enter_context(with_tmux(initial))
-            states = self._rebuild(held.enter_context(Replay(initial, search.command_timeout)), paths)
-            for each in self.subject.measurements(self._check(states, paths)):
+            kept = self._kept_states(initial, paths, held)
+            replayed = self._replay(held.enter_context(Replay(initial, search.command_timeout)), paths, kept)
+            states = replayed | kept
+            for each in self.subject.measurements(self._check(states, replayed, paths)):
                 if load(Measured, each.file):
                     continue
                 state, folder = states[each.point], each.file.parent
@@ -72,24 +76,43 @@ class Examination:
                 store(going_back(measure), each.file)
                 TrialFolder(folder).discard_drafts()
 
-    def _rebuild(self, replay: Replay, paths: Sequence[list[Event]]) -> dict[Point, State]:
+    def _kept_states(
+        self, initial: Snapshot, paths: Sequence[list[Event]], held: ExitStack
+    ) -> dict[Point, State]:
+        states, loop = {}, self.stored.loop_record()
+        for index, path in enumerate(paths):
+            with suppress(Wrecked):
+                if loop and (state := restore_state(initial, self.stored.claim(index + 1).state)):
+                    held.enter_context(state).lost_processes = loop.lost_processes[index]
+                    states[Point(claim=index)] = State(Checkpoint(state), path)
+        return states
+
+    def _replay(
+        self, replay: Replay, paths: Sequence[list[Event]], kept: Collection[Point]
+    ) -> dict[Point, State]:
+        """The states that were not kept, from their commands. A command-line agent's are not recorded."""
+        if is_command_line(self.subject.plan.run.agent):
+            return {}
         wanted: dict[Point, list[Event]] = {}
         if paths and self.subject.ranked:
             for turns in turns_at_depths(count_turns(paths[0])).values():
                 wanted[Point(turns=turns)] = first_turns(paths[0], turns)
-        wanted |= {Point(claim=index): path for index, path in enumerate(paths)}
+            wanted[Point(claim=0)] = paths[0]  # its grade vouches for the states on the way
+        wanted |= {point: path for n, path in enumerate(paths) if (point := Point(claim=n)) not in kept}
         states = {}
         with suppress(Wrecked):  # the states that are then missing count as mismatches
             for point, path in wanted.items():
                 states[point] = State(replay.state_after(path), path)
         return states
 
-    def _check(self, states: Mapping[Point, State], paths: Sequence[list[Event]]) -> Rebuilt:
+    def _check(
+        self, states: Mapping[Point, State], replayed: Mapping[Point, State], paths: Sequence[list[Event]]
+    ) -> Rebuilt:
         """Every rebuilding is checked, and a state that once differed stays dropped."""
         earlier = load(Rebuilt, self.subject.rebuilt_file)
 
-        def matches(claim: int) -> bool:
-            state = states.get(Point(claim=claim))
+        def matches(claim: int, among: Mapping[Point, State] = states) -> bool:
+            state = among.get(Point(claim=claim))
             if state is None or (earlier and not earlier.matches[claim]):
                 return False
             now = self._grade(state.checkpoint.state).grade
@@ -98,7 +121,11 @@ class Examination:
             return then is not None and (now.resolved, now.failures) == (then.resolved, then.failures)
 
         turns = count_turns(paths[0]) if paths else 0
-        rebuilt = Rebuilt(matches=tuple(map(matches, range(len(paths)))), turns=turns)
+        first, replay_matches = Point(claim=0), earlier.replay_matches if earlier else True
+        if replay_matches and self.subject.ranked and replayed.get(first) is not states.get(first):
+            replay_matches = matches(0, replayed)
+        found = tuple(map(matches, range(len(paths))))
+        rebuilt = Rebuilt(matches=found, replay_matches=replay_matches, turns=turns)
         self.subject.folder.mkdir(parents=True, exist_ok=True)
         store(rebuilt, self.subject.rebuilt_file)
         return rebuilt

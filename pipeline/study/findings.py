@@ -23,6 +23,7 @@ VERDICTS = 2
 
 class Rebuilt(Record):
     matches: tuple[bool, ...]  # for each claim: its rebuilt state was graded as the run's was
+    replay_matches: bool = True  # the first claim does when it is rebuilt from its commands
     turns: int  # up to the first claim
 
 
@@ -70,7 +71,7 @@ class Subject:
 
     def depths(self, rebuilt: Rebuilt) -> dict[int, Point]:
         """States with no grade of their own are trusted only on the way to a claim that matched."""
-        trusted = self.ranked and rebuilt.matches[:1] == (True,)
+        trusted = self.ranked and rebuilt.matches[:1] == (True,) and rebuilt.replay_matches
         return {depth: Point(turns=n) for depth, n in turns_at_depths(rebuilt.turns).items() if trusted}
 
     def measurements(self, rebuilt: Rebuilt) -> Iterator[Measurement]:

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import get_args
 from urllib.parse import urlsplit
 
-from probe_resume.pipeline.agents.choose_actor import is_command_line
 from probe_resume.pipeline.agents.critics.choose import critic_content
 from probe_resume.pipeline.agents.critics.model import FORKS
 from probe_resume.pipeline.agents.models.address import address_of
@@ -58,8 +57,6 @@ class Plan:
 
 
 def plan_study(run: AgentSettings, scripted: bool, options: StudyOptions) -> Plan:
-    if is_command_line(run.agent):
-        raise InputError("A command-line agent's commands are not recorded, so its states cannot be rebuilt.")
     if options.continuations and (run.agent or run.strategy not in ("resume", "restart")):
         raise InputError("--continuations needs a run of the built-in actor, with resume or restart.")
     names = dict.fromkeys(

@@ -5,6 +5,7 @@ from typing import Any
 
 from probe_resume import __version__
 from probe_resume.graders.grader import Graded, code_digest, unresolved
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import ClaimResult, Grade, Result
@@ -15,7 +16,7 @@ from probe_resume.pipeline.trial.audit import audited
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
 from probe_resume.pipeline.trial.solve import TrialClaims
-from probe_resume.pipeline.trial.states import load_state
+from probe_resume.pipeline.trial.states import restore_state
 
 
 @phase("grading")
@@ -87,15 +88,20 @@ def _grade_claim(
 ) -> Grade:
     if grade := _current(files):
         return grade
-    state = claims.states.get(number)
-    if not (state or is_stored(files.state)) and (earlier := files.grade()):
+    state, earlier, patch = claims.states.get(number), files.grade(), b""
+    # Outside the repository, a state's files fit only the root that they were written on.
+    ran_on = trial.earlier and trial.earlier.backend
+    if earlier and ran_on and (ran_on == "docker") != (task.backend == "docker"):
         return _regrade_from_patch(trial, task, files, earlier)
-    patch = b""
     try:
         with ExitStack() as held:
             if not state:
-                with task.initial.fork(load_state(files.state)) as sandbox:
-                    state = held.enter_context(sandbox.snapshot())
+                if not (state := restore_state(task.initial, files.state)):
+                    if earlier:
+                        return _regrade_from_patch(trial, task, files, earlier)
+                    files.state.unlink(missing_ok=True)  # so the next try goes on from the checkpoint
+                    raise HarnessFault(f"The stored state of claim {number} is damaged.")
+                held.enter_context(state)
                 state.lost_processes = claims.loop.lost_processes[number - 1]
             with suppress(Wrecked):  # a diff too large to take does not make the state wrong
                 patch = task.grader.diff(state)

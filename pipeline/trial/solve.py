@@ -21,7 +21,7 @@ from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.strategies.episode import Episode
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
-from probe_resume.pipeline.trial.states import save_state
+from probe_resume.pipeline.trial.states import save_state, trim_states
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.strategies.solve import Strategy
@@ -38,6 +38,7 @@ def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Accoun
     assert trial.agents
     if loop := _stored_loop(folder):
         yield TrialClaims(loop)
+        trim_states(folder, loop, trial.agents.keep_states_mb)
         return
     if trial.regrade_only:
         raise HarnessFault("No claim is stored for this trial. Continue the run to solve it.")
@@ -48,13 +49,14 @@ def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Accoun
     with episode:
         loop = _record_of(episode, meter)
         states = {number: claim.state for number, claim in enumerate(episode.claims, 1)}
-        # Without its states a trial is run again, and then its checkpoint spares the model.
-        with suppress(Wrecked):
-            for number, state in states.items():
+        for number, state in states.items():
+            # Without its states a trial is run again, and then its checkpoint spares the model.
+            with suppress(Wrecked):
                 if not state.holds_processes:
-                    save_state(state, folder.claim(number).state)
+                    save_state(state, folder.claim(number).state, _our_paths(trial.agents))
         folder.store_loop_record(loop)
         yield TrialClaims(loop, states)
+    trim_states(folder, loop, trial.agents.keep_states_mb)
 
 
 def check_models(agents: AgentSettings, capped: bool) -> None:
@@ -115,6 +117,14 @@ def _review(patch: bytes, initial: Snapshot) -> "Strategy":
         return partial(review_patch, patch.decode(errors="replace"), apply_patch(patch, initial).files)
     except BadPatch:
         return lambda _: "not_applied"
+
+
+def _our_paths(agents: AgentSettings) -> tuple[str, ...]:
+    """What we put into the agents' sandboxes."""
+    from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
+    from probe_resume.pipeline.agents.host_tmux import BORROWED_PATHS
+
+    return OUR_PATHS + (BORROWED_PATHS if agents.terminal else ())
 
 
 def _stored_loop(folder: TrialFolder) -> LoopRecord | None:

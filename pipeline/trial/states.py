@@ -1,28 +1,35 @@
-"""A claimed state as a file, so that it can still be graded after a crash or a fault."""
+"""A claimed state as a file, so that it can be graded after a crash, graded again, studied and entered."""
 
 import io
+import logging
 import tarfile
+import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
 from probe_resume.pipeline.core.files import replacing
-from probe_resume.pipeline.sandbox.interface import Entry, Snapshot, TooLarge
+from probe_resume.pipeline.core.records import LoopRecord
+from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored
+from probe_resume.pipeline.sandbox.interface import Entry, Snapshot, TooLarge, is_within
+from probe_resume.pipeline.sandbox.layers.stack import parts
 
+_log = logging.getLogger(__name__)
 MAX_STATE_BYTES = 256 * 2**20
 _TYPES = {"file": tarfile.REGTYPE, "link": tarfile.SYMTYPE, "folder": tarfile.DIRTYPE}
 _DELETED = tarfile.CHRTYPE  # as in an overlay
 
 
-def save_state(state: Snapshot, path: Path) -> None:
+def save_state(state: Snapshot, path: Path, left_out: Collection[str] = ()) -> None:
     """Raises TooLarge past MAX_STATE_BYTES of changes."""
-    changes = state.changes()
-    with replacing(path) as file, tarfile.open(fileobj=file, mode="w") as archive:
+    changes = {name: change for name, change in state.changes().items() if not is_within(name, left_out)}
+    with replacing(path) as file, tarfile.open(fileobj=file, mode="w:gz", compresslevel=3) as archive:
         for name in (name for name, change in changes.items() if change == "deleted"):
             member = tarfile.TarInfo(name[1:])
             member.type = _DELETED
             archive.addfile(member)
         for name, entry in state.read(name for name, change in changes.items() if change != "deleted"):
-            if file.tell() + len(entry.data) > MAX_STATE_BYTES:
+            if archive.offset + len(entry.data) > MAX_STATE_BYTES:
                 raise TooLarge(f"the changes are over {MAX_STATE_BYTES >> 20} MB")
             member = tarfile.TarInfo(name[1:])
             member.type, member.mode = _TYPES[entry.kind], entry.mode
@@ -33,10 +40,40 @@ def save_state(state: Snapshot, path: Path) -> None:
             archive.addfile(member, io.BytesIO(entry.data))
 
 
-def load_state(path: Path) -> dict[str, Entry | None]:
-    """The files that turn the initial state into the saved one."""
-    with tarfile.open(path) as archive:
-        return {f"/{member.name}": _entry(archive, member) for member in archive}
+def restore_state(initial: Snapshot, path: Path) -> Snapshot | None:
+    """None where no state is kept there, or it is damaged. Raises Wrecked."""
+    if not is_stored(path):
+        return None
+    try:
+        files = _files_in(path)
+    except (tarfile.TarError, OSError, EOFError, zlib.error, KeyError, ValueError) as problem:
+        _log.warning("%s is damaged, and is not used: %s", path, problem)
+        return None
+    with initial.fork(files) as sandbox:
+        return sandbox.snapshot()
+
+
+def trim_states(folder: TrialFolder, loop: LoopRecord, megabytes: float) -> None:
+    """Keep those that fit: the submitted claim's first, and then the others in order."""
+    room, submitted = megabytes * 2**20, len(loop.claims) - 1 if loop.submitted is None else loop.submitted
+    for index in sorted(range(len(loop.claims)), key=lambda index: index != submitted):
+        if is_stored(file := folder.claim(index + 1).state):
+            if (size := file.stat().st_size) <= room:
+                room -= size
+            else:
+                file.unlink()
+
+
+def _files_in(path: Path) -> dict[str, Entry | None]:
+    files = {}
+    with path.open("rb") as file, tarfile.open(fileobj=file) as archive:
+        for member in archive:
+            if member.offset_data + member.size > 2 * MAX_STATE_BYTES or member.issparse():
+                raise ValueError("it is larger than any that we write")
+            files["/" + "/".join(parts(f"/{member.name}"))] = _entry(archive, member)
+        assert archive.fileobj
+        archive.fileobj.read(2**20)  # to its end, where gzip checks its sum
+    return files
 
 
 def _entry(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Entry | None:

@@ -1,8 +1,8 @@
 import pytest
 
-from probe_resume.pipeline.agents import host_tmux
 from probe_resume.pipeline.agents.models.scripted import Call
 from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.sandbox.layers import host_tools
 from probe_resume.pipeline.sandbox.prepare import prepare
 from support.arms import ACCEPT, SUBMIT, bash
 
@@ -74,7 +74,7 @@ def test_the_critic_finds_the_actors_program_in_a_live_fork_and_is_told_of_it_ot
 
 
 def test_where_there_is_no_tmux_to_borrow_nothing_is_spent(play, initial, monkeypatch, tmp_path):
-    monkeypatch.setattr(host_tmux, "SYSTEM_PATH", str(tmp_path))
-    host_tmux._host_tmux.cache_clear()
-    with without_tmux(initial) as bare, pytest.raises(HarnessFault, match="apt-get install tmux"):
+    monkeypatch.setattr(host_tools, "SYSTEM_PATH", str(tmp_path))
+    host_tools.borrowed_program.cache_clear()
+    with without_tmux(initial) as bare, pytest.raises(HarnessFault, match="needs tmux"):
         play([], terminal=True, start=bare)

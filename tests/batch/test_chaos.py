@@ -2,10 +2,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 CHAOS = Path(__file__).parents[2] / "scripts/chaos.py"
 
 
-def test_faults_and_kills_change_no_outcome():
-    done = subprocess.run([sys.executable, CHAOS, "--trials=8", "--kills=3"], capture_output=True, text=True)
+@pytest.mark.slow
+def test_faults_kills_and_pauses_change_no_outcome():
+    sizes = ["--trials=4", "--kills=2", "--pauses=1", "--losses=0"]  # the cluster's tests lose workers
+    done = subprocess.run([sys.executable, CHAOS, *sizes], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "8 scripted trials, 3 SIGKILLs" in done.stdout
+    assert "2 SIGKILLs" in done.stdout

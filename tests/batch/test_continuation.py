@@ -37,7 +37,7 @@ def test_a_trial_leaves_its_record_and_evidence(run, out, monkeypatch):
     folder = out / row["folder"]
     assert "+# looked" in (folder / "claim-1.patch").read_text()
     assert "1 failed" in (folder / "claim-1.log").read_text()
-    assert not [*folder.glob("*.state"), *folder.glob("checkpoint")]
+    assert not (folder / "checkpoint").exists()
     assert not [path for path in out.rglob("*") if path.is_file() and b"sk-canary" in path.read_bytes()]
 
 

@@ -11,9 +11,9 @@ from support.shop import BROKEN, MEND, MENDED, patch, shop_row, write_tasks
 from support.shop_agents import SUBMIT, bash, playing, rows
 
 
-def as_an_earlier_release_left_it(out, misjudged=True):
-    """With no states, and with another grader, which may have failed every claim."""
-    for state in out.rglob("*.state"):
+def as_an_earlier_release_left_it(out, misjudged=True, has_states=False):
+    """With another grader, which may have failed every claim."""
+    for state in () if has_states else out.rglob("*.state"):
         state.unlink()
     wrong = {"resolved": False} if misjudged else {}
     for file in out.rglob("*.grade.json"):
@@ -56,6 +56,20 @@ def test_a_claim_that_its_patch_does_not_hold_keeps_its_grade_and_is_named(run, 
     assert "claim 1 could not be rebuilt" in cli("regrade", out, "--out", tmp_path / "new").stdout
     [row] = rows(tmp_path / "new")
     assert (row["outcome"], row["claims"][0]["earlier_grade"]) == ("resolved", True)
+
+
+def test_a_kept_state_is_regraded_whole(run, out, cache, tmp_path):
+    outside = f"{MEND}; mv shop.py /opt/real.py; ln -s /opt/real.py shop.py"
+    with ScriptedServer(playing(bash(outside), SUBMIT)) as server:
+        run(base_url=server.base_url, critic="none")
+    as_an_earlier_release_left_it(out, has_states=True)
+    probe_resume.regrade(out, tmp_path / "new", cache=cache)
+    [row] = rows(tmp_path / "new")
+    assert (row["outcome"], row["patch_resolved"], row["claims"][0]["earlier_grade"]) == (
+        "resolved",
+        False,
+        False,
+    )
 
 
 def test_after_an_upgrade_a_run_goes_on_and_all_of_it_is_regraded(run, tasks, out, server):

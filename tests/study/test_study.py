@@ -11,6 +11,7 @@ import pytest
 import probe_resume
 from probe_resume.pipeline.agents.models.scripted import Call, ScriptedServer, api_error, in_order
 from probe_resume.pipeline.batch.options import RunOptions
+from probe_resume.pipeline.core.cache import remove
 from probe_resume.pipeline.core.errors import CapReached, InputError
 from probe_resume.pipeline.runs.manifest import read_run_manifest
 from probe_resume.pipeline.study.command import study_run
@@ -160,10 +161,33 @@ def test_another_critic_model_is_asked_anew(run, study):
     assert [request.model for request in requests] == ["m"] * 4 + ["other"] * 4
 
 
+def forget_states(run):
+    for state in run.rglob("*.state"):
+        state.unlink()
+
+
+def test_a_command_line_agent_is_studied_from_its_kept_states(make_run, study, tmp_path):
+    (agent := tmp_path / "agent.toml").write_text(
+        f"start = {json.dumps(MEND + ' # $task')}\nresume = ': $feedback'\n"
+    )
+    run = make_run(in_order(), agent=str(agent), critic="none")
+    [state] = run.rglob("*.state")
+    assert state.stat().st_size < 10_000  # without the agent's program
+    found = study(run, critic=["tests"], check=WORKS)
+    assert (found.states, found.dropped) == (1, 0)
+
+
 def test_a_state_that_is_graded_otherwise_when_rebuilt_is_dropped_and_counted(run, study):
     for transcript in run.glob("trials/*/*/*/transcript.jsonl"):
         # One passing state now fails, and one failing state now fails another test too.
         transcript.write_text(transcript.read_text().replace("| tee plan", "> shop.py"))
+    requests = []
+    found = study(run, requests=requests, continuations=1)
+    assert (found.states, found.dropped) == (2, 0)  # they were kept
+    assert all("verdict" in request.tools for request in requests)  # those on the way were not
+
+    remove(run / "study")
+    forget_states(run)
     requests = []
     found = study(run, requests=requests, continuations=1)
     assert (found.states, found.dropped, requests) == (0, 2, [])
@@ -196,6 +220,7 @@ def test_every_claim_of_every_strategy_is_rebuilt(make_run, study, name):
         require("tmux")
     run = make_run(in_order(*steps), **options)
     [result] = probe_resume.read_results(run)
+    forget_states(run)
     found = study(run, critic=["tests"], check=f"{WORKS} | grep -q 'is [17]'")
     assert (found.states, found.dropped) == (len(result.claims), 0)
     assert found.passing == sum(claim.resolved for claim in result.claims) == 1
@@ -218,7 +243,6 @@ def edit_manifest(run, old, new):
         (lambda run: (run / "manifest.json").unlink(), {}, "Is .* a run folder"),
         (lambda run: next(run.rglob("transcript.jsonl")).unlink(), {}, "transcript.jsonl is missing"),
         (lambda run: edit_manifest(run, "tasks.jsonl", "moved.jsonl"), {}, "name them with --tasks"),
-        (lambda run: edit_manifest(run, '"agent": null', '"agent": "a.toml"'), {}, "cannot be rebuilt"),
         (
             lambda run: edit_manifest(run, '"resume"', '"branching"'),
             {"continuations": 1},

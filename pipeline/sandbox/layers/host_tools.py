@@ -7,13 +7,16 @@ import shutil
 import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from glob import glob
 from pathlib import Path
 
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.environments.interpreters import Interpreter
 from probe_resume.pipeline.environments.requirements import VENV
+from probe_resume.pipeline.sandbox.interface import Entry, Files
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH
 
 _HOME = "/opt/python"
@@ -117,6 +120,27 @@ def copy_libraries(binaries: Iterable[str], layer: Path) -> None:
         target = _merged_usr(layer, library if name.startswith("ld-") else f"{usual_folder}/{name}")
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(library, target)
+
+
+@cache
+def borrowed_program(name: str, home: str, wrapper: str) -> Files:
+    """This machine's program, run by `wrapper`. With its own loader, libraries and locale, it needs
+    nothing from an image but the same processor."""
+    program = shutil.which(name, path=SYSTEM_PATH)
+    if not (program and shutil.which("ldd", path=SYSTEM_PATH)):
+        raise HarnessFault(f"This needs {name}, in the task's image or on this machine. Please install it.")
+    with scratch_folder() as folder:
+        copy_libraries([program], Path(folder))
+        contents = {path.name: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    loader = next(each for each in contents if each.startswith("ld-"))
+    contents[name] = Path(program).read_bytes()
+    for path in glob("/usr/lib/locale/C.*/LC_CTYPE"):
+        contents[path.removeprefix("/usr/lib/")] = Path(path).read_bytes()
+    start = (
+        f'#!/bin/sh\nLOCPATH={home}/locale exec {home}/{loader} --library-path {home} {home}/{name} "$@"\n'
+    )
+    files = {f"{home}/{each}": Entry(data, 0o755) for each, data in contents.items()}
+    return files | {wrapper: Entry(start.encode(), 0o755)}
 
 
 def _merged_usr(layer: Path, path: str) -> Path:

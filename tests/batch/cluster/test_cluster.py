@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import pytest
 
 from probe_resume.pipeline.agents.models.scripted import Say, ScriptedServer
 from support.shop import MEND, shop_row, write_shop, write_tasks
-from support.shop_agents import eventually, repairing, rows, start, turn
+from support.shop_agents import SUBMIT, bash, eventually, repairing, rows, start, turn
 
 DASK = Path(sys.executable).with_name("dask")
 ROOT = Path(__file__).parents[3]
@@ -32,8 +34,8 @@ def running(argv, log, **variables):
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    """The workers have keys and caches of their own, and cannot see `tmp_path`/private."""
+def scheduler(tmp_path):
+    """Its address, and a way to add a worker, with a key and a cache, that cannot see `tmp_path`/private."""
     (tmp_path / "private").mkdir()
     contact, local = tmp_path / "scheduler.json", ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0"]
     hide = 'mount -t tmpfs none "$0" && exec "$@"'
@@ -45,19 +47,67 @@ def cluster(tmp_path):
         eventually(lambda: contact.exists() and contact.read_text().rstrip().endswith("}"))
         address = json.loads(contact.read_text())["address"]
         worker = [*blind, DASK, "worker", address, *local, "--nthreads=1", "--no-nanny", "--no-dashboard"]
-        workers = {
-            name: stack.enter_context(
-                running(
-                    [*worker, f"--local-directory={tmp_path / name}"],
-                    tmp_path / f"{name}.log",
-                    PROBE_RESUME_CACHE=str(tmp_path / name / "cache"),
-                    OPENAI_API_KEY=name,
-                )
-            )
-            for name in ("worker-one", "worker-two")
-        }
-        eventually(lambda: all("Registered to" in (tmp_path / f"{name}.log").read_text() for name in workers))
-        yield address, workers
+
+        def add_worker(name):
+            variables = {"PROBE_RESUME_CACHE": str(tmp_path / name / "cache"), "OPENAI_API_KEY": name}
+            argv = [*worker, f"--local-directory={tmp_path / name}"]
+            return stack.enter_context(running(argv, tmp_path / f"{name}.log", **variables))
+
+        yield address, add_worker
+
+
+@pytest.fixture
+def cluster(scheduler, tmp_path):
+    address, add_worker = scheduler
+    workers = {name: add_worker(name) for name in ("worker-one", "worker-two")}
+    eventually(lambda: all("Registered to" in (tmp_path / f"{name}.log").read_text() for name in workers))
+    return address, workers
+
+
+@pytest.mark.slow
+def test_the_only_worker_is_replaced_or_hangs_and_the_batch_is_watched_and_stopped(
+    scheduler, cli, tmp_path, cache
+):
+    address, add_worker = scheduler
+    tasks, out, worker = write_tasks(tmp_path), tmp_path / "out", add_worker("worker")
+    steps = [bash("head -c 9 /dev/urandom | base64 | tee token"), bash(MEND), bash("cat token"), SUBMIT]
+    asked, go_on = Counter(), threading.Event()
+
+    def script(request):
+        asked[turn(request)] += 1
+        if turn(request) in (1, 2) and asked[turn(request)] == 1:
+            go_on.wait(600)
+        return steps[turn(request)]
+
+    def status():
+        return json.loads(cli("status", out, "--json").stdout)["running"]
+
+    with ScriptedServer(script) as server, ExitStack() as stack:
+        stack.callback(go_on.set)
+        flags = ["--model=m", f"--base-url={server.base_url}", "--price=1000,1000", f"--scheduler={address}"]
+        command = ["run", tasks, *flags, "--out", out, "--backend=local", "--critic=none", "--no-validate"]
+        stack.callback((process := start(cache, *command)).kill)
+        eventually(lambda: asked[1])
+        [shown] = eventually(lambda: [each for each in status() if each["cost_usd"]])
+        assert (shown["instance_id"], shown["phase"]) == ("shop", "actor's turn")
+
+        worker.kill()
+        worker = add_worker("worker")
+        eventually(lambda: asked[2])
+        worker.send_signal(signal.SIGSTOP)  # the scheduler still lists it
+        process.send_signal(signal.SIGINT)
+        said = process.communicate(timeout=200)[1]
+        assert (process.returncode, "Traceback" in said) == (130, False), said
+
+        worker.kill()
+        add_worker("worker")
+        assert cli(*command).returncode == 0
+    assert asked == {0: 1, 1: 2, 2: 2, 3: 1}
+    [row] = rows(out)
+    events = map(json.loads, (out / row["folder"] / "transcript.jsonl").read_text().splitlines())
+    written, _, read = (event.get("text") for event in events if event["kind"] == "command")
+    assert (row["outcome"], read) == ("resolved", written)
+    assert not list(out.rglob("checkpoint"))
 
 
 def test_a_worker_dies_in_mid_trial_and_nothing_is_lost(cluster, tmp_path, cache):

@@ -1,0 +1,121 @@
+"""`shell`: which state a user steps into."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+from probe_resume.graders.patches.apply import apply_patch
+from probe_resume.graders.patches.repair import BadPatch
+from probe_resume.pipeline.batch.batch import keep_out_of_sandboxes
+from probe_resume.pipeline.batch.options import RunOptions, ShellOptions
+from probe_resume.pipeline.core.errors import InputError, Ungradable
+from probe_resume.pipeline.core.paths import user_path
+from probe_resume.pipeline.core.records import Result
+from probe_resume.pipeline.core.text import count
+from probe_resume.pipeline.runs.manifest import is_run_folder, read_run_manifest
+from probe_resume.pipeline.runs.results import read_results
+from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored
+from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.tasks.hashes import task_hashes
+from probe_resume.pipeline.tasks.load import load_tasks, tasks_of_run
+from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.tasks.selection import TaskOptions, suggestion
+from probe_resume.pipeline.trial.options import GradingOptions
+from probe_resume.pipeline.trial.plan import GOLD
+from probe_resume.pipeline.trial.prepare import PreparedTask, PreparedTasks
+from probe_resume.pipeline.trial.states import restore_state
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def state_to_enter(source: str, instance_id: str, options: ShellOptions) -> Iterator[Snapshot]:
+    """`source` is a task set or a run folder. The task is built if need be, and not validated."""
+    run, result, sandbox = user_path(source), None, options.sandbox
+    if options.claim is None and (options.trial is not None):
+        raise InputError("--trial chooses among claims. Give --claim N too.")
+    if options.claim and options.reference:
+        raise InputError("Give either --claim or --reference.")
+    if is_run_folder(run):
+        loaded, sandbox = _task_of_run(run, instance_id, options)
+        result = _result_with_claim(run, instance_id, options) if options.claim else None
+    elif options.claim or options.tasks:
+        raise InputError(f"--claim and --tasks need a run folder, and {source} is none.")
+    else:
+        loaded, *others = load_tasks(source, options.part(TaskOptions, only=[instance_id]))
+        if others:
+            raise InputError(f"{instance_id!r} matches {len(others) + 1} tasks. Give one id.")
+    if result and result.backend and sandbox.backend == "auto":
+        sandbox = sandbox.model_copy(update={"backend": result.backend})
+    keep_out_of_sandboxes([loaded], {"The cache": sandbox.cache})
+    try:
+        with PreparedTasks(sandbox) as tasks, tasks.use(loaded, GradingOptions()) as task:
+            task.prepare()
+            chosen: AbstractContextManager[Snapshot] = nullcontext(task.initial)
+            if options.reference or (result and result.model == GOLD):
+                chosen = task.grader.reference_state()
+            elif result and options.claim:
+                chosen = _claimed_state(task, TrialFolder.of(run, result), options.claim)
+            with chosen as state:
+                yield state
+    except Ungradable as problem:
+        raise InputError(f"Task {instance_id!r} cannot be opened so: {problem}") from None
+    except Wrecked as wreck:
+        raise InputError(f"No shell can run in that state: {wreck}") from None
+
+
+def _task_of_run(run: Path, instance_id: str, options: ShellOptions) -> tuple[LoadedTask, SandboxSettings]:
+    manifest = read_run_manifest(run)
+    if instance_id not in manifest.tasks:
+        raise InputError(f"{run} has no task {instance_id!r}.{suggestion(instance_id, manifest.tasks)}")
+    try:
+        found = tasks_of_run(manifest, [instance_id], options.tasks)
+        if not found:
+            raise InputError(f"Task {instance_id!r} is not in {options.tasks or manifest.source}.")
+    except InputError as problem:
+        raise InputError(f"{problem} If the run's tasks have moved, name them with --tasks.") from None
+    sandbox = RunOptions.of_run(manifest, **options.sandbox.model_dump(exclude_unset=True)).sandbox
+    if task_hashes(found, sandbox.cache)[instance_id] != manifest.tasks[instance_id]:
+        _log.warning("Task %r has changed since the run, so this may not be what the agent had.", instance_id)
+    return found[0], sandbox
+
+
+def _result_with_claim(run: Path, instance_id: str, options: ShellOptions) -> Result:
+    results = [each for each in read_results(run) if each.instance_id == instance_id]
+    if not results:
+        raise InputError(f"{run} has no finished trial of {instance_id!r}.")
+    models = sorted({each.model for each in results})
+    if options.model not in models and (options.model or len(models) > 1):
+        raise InputError(f"Choose with --model among those that have a result: {', '.join(models)}.")
+    trials = {each.trial: each for each in results if each.model == (options.model or models[0])}
+    if not (result := trials.get(options.trial or 0)):
+        numbers = ", ".join(map(str, sorted(trials)))
+        raise InputError(f"Choose with --trial among the finished trials of {instance_id!r}: {numbers}.")
+    if (options.claim or 0) > len(result.claims):
+        raise InputError(f"Trial {result.trial} of {instance_id!r} has {count(len(result.claims), 'claim')}.")
+    return result
+
+
+def _claimed_state(task: PreparedTask, folder: TrialFolder | None, number: int) -> Snapshot:
+    files = folder.claim(number) if folder else None
+    if folder and files and (state := restore_state(task.initial, files.state)):
+        loop = folder.loop_record()
+        for command in loop.lost_processes[number - 1] if loop else ():
+            _log.info("Was running at the claim, and is not now: %s", command)
+        return state
+    if not (files and is_stored(files.patch)):
+        raise InputError(f"Neither the state nor the patch of claim {number} is stored.")
+    _log.warning(
+        "No state is kept for claim %d, so this is its patch on the task's start. "
+        "Ignored files and changes outside the repository are missing.",
+        number,
+    )
+    patch = files.patch.read_bytes()
+    try:
+        changed = apply_patch(patch, task.initial).files if patch.strip() else {}
+    except BadPatch as problem:
+        raise InputError(f"The patch of claim {number} does not apply: {problem}") from None
+    with task.initial.fork(changed) as sandbox:
+        return sandbox.snapshot()

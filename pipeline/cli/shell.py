@@ -1,0 +1,30 @@
+"""`shell`: a throwaway shell in a task or a claim."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from probe_resume.pipeline.batch.options import ShellOptions
+from probe_resume.pipeline.cli.options import with_flags
+
+
+@with_flags(ShellOptions)
+def shell(
+    source: Annotated[str, Argument(metavar="TASKS|RUN", help="A task set, or a run folder.")],
+    only: Annotated[str, Option(metavar="ID", help="The task.")],
+    command: Annotated[
+        str | None, Option("-c", "--command", metavar="COMMAND", help="Run this, and exit with its status.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Open a throwaway shell in a task's start, in its reference solution, or in a claim of a run."""
+    from probe_resume.pipeline.batch.shell import state_to_enter
+    from probe_resume.pipeline.sandbox.shell.attach import run_command, run_terminal
+
+    with state_to_enter(source, only, ShellOptions.gather(flags)) as state:
+        if command is None and not sys.stdin.isatty():
+            command = os.fsdecode(sys.stdin.buffer.read())
+        status = run_terminal(state) if command is None else run_command(state, command)
+    raise Exit(status)
