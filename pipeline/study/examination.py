@@ -16,7 +16,7 @@ from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import open_critic
 from probe_resume.pipeline.agents.host_tmux import with_tmux
 from probe_resume.pipeline.agents.meter import Account, Meter, OutOfBudget, OutOfTime
-from probe_resume.pipeline.agents.models.client import connect
+from probe_resume.pipeline.agents.models.metered import connect
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.agents.visible_tests import ways_to_test

@@ -7,8 +7,7 @@ from urllib.parse import urlsplit
 
 from probe_resume.pipeline.agents.critics.choose import critic_content
 from probe_resume.pipeline.agents.critics.model import FORKS
-from probe_resume.pipeline.agents.models.address import address_of
-from probe_resume.pipeline.agents.models.settings import ModelSettings
+from probe_resume.pipeline.agents.models.settings import ModelSettings, address_of
 from probe_resume.pipeline.agents.prompts.custom import check_templates
 from probe_resume.pipeline.agents.settings import CRITICS, AgentSettings, CriticPrompt
 from probe_resume.pipeline.batch.options import RunOptions

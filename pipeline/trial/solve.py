@@ -12,7 +12,7 @@ from probe_resume.pipeline.agents.meter import Account, Meter
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.core.errors import HarnessFault
-from probe_resume.pipeline.core.lookup import is_import_path, source_digest
+from probe_resume.pipeline.core.lookup import is_import_path, look_up, source_digest
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import ClaimResult, LoopRecord
 from probe_resume.pipeline.runs.prompts import prompts_digest
@@ -78,6 +78,11 @@ def agent_hashes(agents: AgentSettings) -> dict[str, str | None]:
         "prompts": prompts_digest(agents.templates),
         "agent": agent_content(agents.agent) if agents.agent else None,
         "critic": critic_content(agents.access),
+        **{
+            f"{agent}'s model client": source_digest(model.api, look_up("model client", model.api))
+            for agent, model in agents.models.items()
+            if model.api and is_import_path(model.api)
+        },
         "strategy": source_digest(strategy, find_strategy(strategy)) if is_import_path(strategy) else None,
     }
 
@@ -91,7 +96,7 @@ def _run_loop(
     from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
     from probe_resume.pipeline.agents.choose_actor import equipped
     from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
-    from probe_resume.pipeline.agents.models.client import connect
+    from probe_resume.pipeline.agents.models.metered import connect
     from probe_resume.pipeline.strategies.solve import solve
 
     agents, statement = trial.agents, trial.loaded.task.statement

@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Message, Tool
+from probe_resume.pipeline.agents.models.metered import connect
 from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
 from probe_resume.pipeline.core.errors import BatchStopped
 

@@ -10,7 +10,7 @@ import pytest
 from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
 from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.agents.models.client import connect
+from probe_resume.pipeline.agents.models.metered import connect
 from probe_resume.pipeline.agents.models.scripted import Call, Request, Script, ScriptedServer, Step, in_order
 from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
 from probe_resume.pipeline.agents.settings import AgentSettings

@@ -5,13 +5,12 @@ from shlex import quote
 from probe_resume.pipeline.agents.actor_interface import GaveUp
 from probe_resume.pipeline.agents.checkpoints.interface import GoBack, Losses
 from probe_resume.pipeline.agents.command_line import program
-from probe_resume.pipeline.agents.command_line.gateway import Gateway
-from probe_resume.pipeline.agents.command_line.link import Exit, exchange
+from probe_resume.pipeline.agents.command_line.gateway import Exit, Gateway, exchange
 from probe_resume.pipeline.agents.command_line.recorder import Recorder
 from probe_resume.pipeline.agents.command_line.spec import AgentSpec
 from probe_resume.pipeline.agents.context import TrialContext
-from probe_resume.pipeline.agents.models.address import api_of
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Rejected
+from probe_resume.pipeline.agents.models.settings import api_of
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.sandbox.interface import Shell, Wrecked

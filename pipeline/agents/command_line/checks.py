@@ -9,8 +9,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from probe_resume.pipeline.agents.command_line.spec import files_in, load_spec
-from probe_resume.pipeline.agents.models.address import address_of
-from probe_resume.pipeline.agents.models.settings import ModelSettings
+from probe_resume.pipeline.agents.models.settings import ModelSettings, address_of
 from probe_resume.pipeline.core.errors import InputError
 
 MAX_FILES_BYTES = 2 * 2**30

@@ -1,12 +1,20 @@
-"""Answers an agent's requests, outside the sandbox, with the run's model, key and meter."""
+"""Answers an agent's requests, outside the sandbox, with the run's model, key and meter.
 
+This is the host's half of relay.py. It reaches it by the sandbox's shell alone, so it suits any backend.
+"""
+
+import base64
 import re
+import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import dropwhile
 
+from pydantic import ValidationError
+
 from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.command_line.link import Request, Response
 from probe_resume.pipeline.agents.command_line.recorder import Recorder, is_from_model
+from probe_resume.pipeline.agents.command_line.relay import GREETING, MAX_REQUEST_BYTES
 from probe_resume.pipeline.agents.command_line.screening import Forbidden, screen
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models import wire
@@ -15,7 +23,9 @@ from probe_resume.pipeline.agents.models.interface import Answer, ContextOverflo
 from probe_resume.pipeline.agents.models.settings import ApiName
 from probe_resume.pipeline.agents.shortening import Stubs, shorter_if_rejected
 from probe_resume.pipeline.agents.tool_loop import MAX_CALLS
+from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.core.text import clip
+from probe_resume.pipeline.sandbox.interface import Shell, Wrecked
 
 _ROUTES: dict[str, ApiName] = {
     "/v1/chat/completions": "chat",
@@ -23,6 +33,48 @@ _ROUTES: dict[str, ApiName] = {
     "/v1/messages": "messages",
 }
 _USAGE_CHUNK = re.compile(r'^data:.*"choices": ?\[\].*\n\r?\n', re.MULTILINE)
+_SECONDS_TO_ANSWER = 120
+
+
+class Request(Plain):
+    method: str
+    path: str
+    body: bytes
+    headers: dict[str, str] = {}  # those that say which version of the API the body is in
+
+
+@dataclass(frozen=True)
+class Response:
+    status: int
+    body: str
+    kind: str = "application/json"
+
+
+class Exit(Plain):
+    status: int
+    output: str  # its end
+    was_waiting: bool = False  # for a response
+
+
+class _Event(Plain):
+    request: Request | None = None
+    exit: Exit | None = None
+
+
+def exchange(shell: Shell, port: int, response: Response | None) -> Request | Exit | None:
+    """Deliver the last request's response, and wait a moment for what the agent does next."""
+    line = ""
+    if response:
+        # Compressed, because a shell reads its commands slowly and a stream repeats itself.
+        whole = f"{response.status} {response.kind}\n{response.body}".encode()
+        line = base64.b64encode(zlib.compress(whole, 1)).decode()
+    command = f"{{ echo '{GREETING} {line}' >&3; cat <&3; }} 3<>/dev/tcp/127.0.0.1/{port}"
+    output = shell.run(command, _SECONDS_TO_ANSWER, 2 * MAX_REQUEST_BYTES).output
+    try:
+        event = _Event.model_validate_json(output)
+    except ValidationError:
+        raise Wrecked(f"the gateway's relay no longer answers: {output[-300:].strip()}") from None
+    return event.request or event.exit
 
 
 class Gateway:

@@ -7,8 +7,15 @@ from typing import Annotated
 
 from pydantic import StringConstraints, ValidationError
 
-from probe_resume.pipeline.agents.models.address import ANTHROPIC_URL, OPENAI_URL, address_of, api_of
-from probe_resume.pipeline.agents.models.settings import CLIENTS, ApiName, ModelSettings
+from probe_resume.pipeline.agents.models.settings import (
+    ANTHROPIC_URL,
+    CLIENTS,
+    OPENAI_URL,
+    ApiName,
+    ModelSettings,
+    address_of,
+    api_of,
+)
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.plain import Plain, digest

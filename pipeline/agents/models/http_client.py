@@ -13,11 +13,17 @@ from functools import cache
 from typing import Any, Literal, cast
 
 from probe_resume.pipeline.agents.models import chat, messages, wire
-from probe_resume.pipeline.agents.models.address import ANTHROPIC_URL, Address, address_of, api_of
 from probe_resume.pipeline.agents.models.faults import NEEDS_RESPONSES, read_error
 from probe_resume.pipeline.agents.models.interface import Answer, Message, ProviderError, Reply, Tool
 from probe_resume.pipeline.agents.models.responses import RESPONSES
-from probe_resume.pipeline.agents.models.settings import ApiName, ModelSettings
+from probe_resume.pipeline.agents.models.settings import (
+    ANTHROPIC_URL,
+    Address,
+    ApiName,
+    ModelSettings,
+    address_of,
+    api_of,
+)
 from probe_resume.pipeline.agents.models.wire import Json
 
 APIS: dict[ApiName, wire.Api] = {"chat": chat.CHAT, "responses": RESPONSES, "messages": messages.MESSAGES}

@@ -5,15 +5,18 @@ from typing import Annotated, Any
 
 from pydantic import JsonValue, PositiveFloat, WrapValidator
 
-from probe_resume.pipeline.agents.models.address import (
+from probe_resume.pipeline.agents.models.settings import (
     ANTHROPIC_URL,
+    CLIENTS,
     OPENAI_URL,
+    Effort,
+    ModelSettings,
+    Price,
     address_of,
     api_of,
     is_built_in,
     is_claude,
 )
-from probe_resume.pipeline.agents.models.settings import CLIENTS, Effort, ModelSettings, Price
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.options import Option, Options

@@ -4,16 +4,16 @@ import socket
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from probe_resume.pipeline.agents.models.address import (
+from probe_resume.pipeline.agents.models.prices import has_price
+from probe_resume.pipeline.agents.models.settings import (
     ANTHROPIC_KEY,
     OPENAI_KEY,
     Address,
+    ModelSettings,
     address_of,
     api_of,
     is_built_in,
 )
-from probe_resume.pipeline.agents.models.prices import has_price
-from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.core.errors import InputError
 
 CONNECT_SECONDS = 10

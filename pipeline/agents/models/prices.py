@@ -2,9 +2,8 @@
 
 from contextlib import suppress
 
-from probe_resume.pipeline.agents.models.address import address_of
 from probe_resume.pipeline.agents.models.interface import Tokens
-from probe_resume.pipeline.agents.models.settings import ModelSettings
+from probe_resume.pipeline.agents.models.settings import ModelSettings, address_of
 from probe_resume.pipeline.core.records import Usage
 
 

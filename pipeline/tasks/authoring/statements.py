@@ -10,8 +10,8 @@ from pathlib import Path
 from jinja2 import Template
 
 from probe_resume.pipeline.agents.meter import Meter, OutOfTime
-from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Message
+from probe_resume.pipeline.agents.models.metered import connect
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Usage

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.agents.models.client import connect
 from probe_resume.pipeline.agents.models.interface import Message
+from probe_resume.pipeline.agents.models.metered import connect
 from probe_resume.pipeline.agents.models.options import ModelOptions
 from probe_resume.pipeline.agents.models.preflight import preflight
 from probe_resume.pipeline.core.errors import HarnessFault

@@ -3,10 +3,9 @@ import socket
 
 import pytest
 
-from probe_resume.pipeline.agents.models.address import address_of, api_of
 from probe_resume.pipeline.agents.models.preflight import preflight
 from probe_resume.pipeline.agents.models.scripted import Say
-from probe_resume.pipeline.agents.models.settings import ModelSettings
+from probe_resume.pipeline.agents.models.settings import ModelSettings, address_of, api_of
 from probe_resume.pipeline.core.errors import InputError
 
 

@@ -146,7 +146,7 @@ def test_the_sdk_itself_reads_the_scripted_server():
 
 
 def test_the_sdk_is_imported_only_on_connecting():
-    modules = [f"probe_resume.pipeline.agents.models.{name}" for name in ("client", "preflight")]
+    modules = [f"probe_resume.pipeline.agents.models.{name}" for name in ("metered", "preflight")]
     slow = {"openai", "anthropic", "genai_prices"}
     code = f"import sys, {', '.join(modules)}; assert not {slow} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

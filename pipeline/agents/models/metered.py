@@ -12,7 +12,6 @@ from typing import cast
 
 from probe_resume.pipeline.agents.meter import Meter, OutOfTime
 from probe_resume.pipeline.agents.models import faults, wire
-from probe_resume.pipeline.agents.models.address import Address, address_of, api_of
 from probe_resume.pipeline.agents.models.faults import Fault, Kind
 from probe_resume.pipeline.agents.models.http_client import APIS, HttpClient
 from probe_resume.pipeline.agents.models.interface import (
@@ -29,7 +28,14 @@ from probe_resume.pipeline.agents.models.interface import (
     TooLarge,
 )
 from probe_resume.pipeline.agents.models.prices import has_price, usage_of
-from probe_resume.pipeline.agents.models.settings import CLIENTS, ApiName, ModelSettings
+from probe_resume.pipeline.agents.models.settings import (
+    CLIENTS,
+    Address,
+    ApiName,
+    ModelSettings,
+    address_of,
+    api_of,
+)
 from probe_resume.pipeline.core.errors import BatchStopped, CapReached, HarnessFault
 from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.plain import digest
