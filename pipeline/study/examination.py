@@ -28,8 +28,13 @@ from probe_resume.pipeline.strategies.checkpoint import Checkpoint
 from probe_resume.pipeline.strategies.episode import Claim, Episode
 from probe_resume.pipeline.strategies.search import Search
 from probe_resume.pipeline.study.findings import Measured, Point, Rebuilt, Subject, load, store
-from probe_resume.pipeline.study.paths import count_turns, first_turns, paths_to_claims, turns_at_depths
-from probe_resume.pipeline.study.recollection import messages_of
+from probe_resume.pipeline.study.paths import (
+    count_turns,
+    first_turns,
+    messages_of,
+    paths_to_claims,
+    turns_at_depths,
+)
 from probe_resume.pipeline.study.replay import Replay
 from probe_resume.pipeline.tasks.task import Task
 from probe_resume.pipeline.trial.prepare import PreparedTask

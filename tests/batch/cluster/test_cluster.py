@@ -119,6 +119,8 @@ def test_a_worker_dies_in_mid_trial_and_nothing_is_lost(cluster, tmp_path, cache
     from_git = shop_row("from-git", base_commit="HEAD")
     from_git["environment"]["source"] = {"git": "repo"}
     tasks = write_tasks(private, shop_row(), from_git)
+    (private / "prompts").mkdir()
+    (private / "prompts/critic_system.jinja").write_text("Be strict.")
     killed, once = [], threading.Lock()
 
     def script(request):
@@ -129,6 +131,7 @@ def test_a_worker_dies_in_mid_trial_and_nothing_is_lost(cluster, tmp_path, cache
 
     def run(*flags):
         usual = ["--model=m", f"--base-url={server.base_url}", "--price=1000,1000", f"--scheduler={address}"]
+        usual.append(f"--prompts={private / 'prompts'}")
         process = start(cache, "run", tasks, *usual, "--out", out, "--backend=local", *flags)
         return process.communicate(timeout=600)[1], process.returncode
 
@@ -137,6 +140,9 @@ def test_a_worker_dies_in_mid_trial_and_nothing_is_lost(cluster, tmp_path, cache
         assert (status, len(killed)) == (0, 1), said
         assert {request.headers["authorization"].split()[1] for request in server.requests} == set(workers)
         assert len(server.requests) == 2 * 8 + 1  # only the reply that was under way is asked for twice
+        assert {each.messages[0].text for each in server.requests if "verdict" in each.tools} == {
+            "Be strict."
+        }
         assert sorted((row["instance_id"], row["outcome"]) for row in rows(out)) == [
             ("from-git", "resolved"),
             ("shop", "resolved"),
