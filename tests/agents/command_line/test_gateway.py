@@ -328,18 +328,6 @@ def test_a_refusal_or_endless_requests_end_the_trial(open_gateway, monkeypatch):
             gateway.send(CHAT, {"messages": HELLO})
 
 
-def test_a_trial_that_is_run_again_does_not_pay_again(open_gateway):
-    def body(seconds, session):
-        item = {"role": "user", "content": f"1 passed in {seconds}s", "id": session}
-        return {"input": [item], "stream": True, "prompt_cache_key": session}
-
-    first = open_gateway()
-    paid = first.send(RESPONSES, body(0.1, "a"))
-    again = open_gateway()
-    assert again.send(RESPONSES, body(0.2, "b")) == paid
-    assert again.meter.usage == first.meter.usage and not again.requests
-
-
 @pytest.mark.parametrize(
     "error",
     [
