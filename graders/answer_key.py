@@ -60,6 +60,32 @@ class ProTests(Plain):
         return ProGrader(self, base, initial, timeout)
 
 
+class Artifact(Plain):
+    """A file or folder that goes from the agent's sandbox to the same place in the verifier's."""
+
+    source: str
+    exclude: tuple[str, ...] = ()  # as for tar --exclude
+
+
+class CollectCommand(Plain):
+    command: str
+    timeout: float
+
+
+class SeparateVerifier(Plain):
+    """A verifier with a sandbox of its own."""
+
+    made_from: Literal["image", "Dockerfile", "task"]  # tests/Dockerfile, or the agent's own environment
+    image: str | None = None
+    copies: dict[str, str] = {}  # laid over the image: the place of a file, and its name in tests/
+    workdir: str | None = None
+    env: dict[str, str] = {}
+    memory_mb: int | None = None
+    disk_mb: int | None = None
+    artifacts: tuple[Artifact, ...] = ()
+    patch: str | None = None  # the one artifact that is named as a patch
+
+
 class HarborVerifier(Plain):
     """A Harbor key: the tests/ and solution/ folders, by relative path."""
 
@@ -69,22 +95,31 @@ class HarborVerifier(Plain):
     verifier_env: dict[str, str] = {}
     solution_env: dict[str, str] = {}
     timeout: float | None = None
+    collect: tuple[CollectCommand, ...] = ()  # run on the agent's state before the verifier
+    separate: SeparateVerifier | None = None
     reference_patch: ClassVar[bytes] = b""
 
     @property
     def fixes_repository(self) -> bool:
         """Made from a fix commit, like Pro V2 and Harbor's SWE-bench tasks, with tests in the repository."""
         lists_tests = b'"fail_to_pass"' in self.tests.get("config.json", b"").lower()
-        return lists_tests or "test_patch.patch" in self.tests
+        return lists_tests or self.test_patch is not None
+
+    @property
+    def test_patch(self) -> bytes | None:
+        """DeepSWE's name for it counts only from 1.1 on, which has a separate verifier."""
+        return self.tests.get("test_patch.patch", self.tests.get("test.patch") if self.separate else None)
 
     @property
     def takes_patches(self) -> bool:
         return self.fixes_repository
 
     def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
+        """With a separate verifier, `base` is the verifier's own start: see `verifier_start`."""
         from probe_resume.graders.harbor import HarborGrader
+        from probe_resume.graders.harbor_separate import SeparateGrader
 
-        return HarborGrader(self, base, initial, timeout)
+        return (SeparateGrader if self.separate else HarborGrader)(self, base, initial, timeout)
 
 
 class Unsupported(Plain):

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.graders.candidate import Candidate, stack
-from probe_resume.graders.evidence import failed_download, network_line, telling_line
+from probe_resume.graders.evidence import failed_download, network_line, quoting, telling_line
 from probe_resume.graders.future_tests import checkouts_in
 from probe_resume.graders.grader import Graded, unresolved
 from probe_resume.graders.hidden_tests import HiddenTests, Run
@@ -18,7 +18,7 @@ from probe_resume.graders.judge import some
 from probe_resume.graders.policy import ResettingGrader
 from probe_resume.graders.reset.layout import CODE
 from probe_resume.graders.script import Script
-from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox, Snapshot, TooLarge, Wrecked
@@ -28,22 +28,29 @@ _JSON, _TEXT = f"{LOGS}/reward.json", f"{LOGS}/reward.txt"
 _TEST_LOG = f"{LOGS}/test-stdout.txt"
 _SOLUTION_LOG = "/logs/agent/oracle.txt"
 _MAX_LOG_BYTES = 16 * 2**20
+_CRASH_REWARD = -1
+_TRAP_THAT_MARKS_A_CRASH = re.compile(rb"^\s*trap\b.* -1 *>", re.M)
+
+
+class _Crash(HarnessFault):
+    def __init__(self, graded: Graded) -> None:
+        super().__init__(quoting(f"There is no verdict. {graded.grade.detail}", graded.log, ()))
+        self.graded = graded
 
 
 class HarborGrader(ResettingGrader):
     def __init__(self, key: HarborVerifier, base: Snapshot, initial: Snapshot, timeout: float | None) -> None:
         super().__init__(key, base, initial, timeout)
         self._harbor = key
-        scripts = b"\n".join(key.tests.get(name, b"") for name in ("test.sh", "config.json"))
-        self._checkouts = set(checkouts_in(scripts.decode(errors="replace")))
-        self._verifier_files = stack(
-            *(each.git_objects(base) for each in self._checkouts),
-            {LOGS: None},  # with any reward that the agent left
-            _folder("/tests", key.tests) | {_TEST_LOG: Entry()},
-        )
+        script, config = (key.tests.get(name, b"") for name in ("test.sh", "config.json"))
+        self._checkouts = set(checkouts_in((script + b"\n" + config).decode(errors="replace")))
+        # With any reward that the agent left.
+        self._verifier_files = stack(self._test_files(), {LOGS: None}, {_TEST_LOG: Entry()})
+        # Elsewhere a negative reward may be a penalty.
+        self._marks_crashes = bool(key.separate or _TRAP_THAT_MARKS_A_CRASH.search(script))
         self._fix: Files | None = None
         if not key.fixes_repository:
-            self.verifier_words = set(re.findall(r"[\w.+-]+", key.tests["test.sh"].decode(errors="replace")))
+            self.verifier_words = set(re.findall(r"[\w.+-]+", script.decode(errors="replace")))
         self._own_reference = cache(lambda: self.guarded(self.run_reference))
 
     @cached_property
@@ -59,23 +66,36 @@ class HarborGrader(ResettingGrader):
         """The verifier puts them in itself."""
         files = stack(*(each.files(self.base) for each in self._checkouts))
         with suppress(Ungradable):
-            return files or self.key_files(self._harbor.tests.get("test_patch.patch", b""), "test patch")
+            return files or self.key_files(self._harbor.test_patch or b"", "test patch")
         return files
 
     def tests(self) -> HiddenTests:
         key = self._harbor
-        script = Script((), _command("/tests/test.sh", key.verifier_env, _TEST_LOG))
+        collect = () if key.separate else key.collect  # they may fail, as in Harbor
+        setup = tuple(f"timeout -s KILL {x.timeout:g} /bin/bash -c {shlex.quote(x.command)}" for x in collect)
+        script = Script(setup, _command("/tests/test.sh", key.verifier_env, _TEST_LOG))
         started, code = (
             b"\n".join(data for name, data in key.tests.items() if kind.search(name)).decode(errors="replace")
             for kind in (re.compile(r"\.sh$"), CODE)
         )
-        return HiddenTests(script, self._verifier_files, key.timeout or self.timeout, False, started, code)
+        timeout = (key.timeout or self.timeout) + sum(each.timeout for each in collect)
+        return HiddenTests(script, self._verifier_files, timeout, False, started, code)
+
+    def submitted(self, candidate: Candidate) -> Candidate:
+        """What the verifier gets of it."""
+        return candidate
 
     def log_of(self, run: Run) -> str:
         return _log(run.sandbox, _TEST_LOG) + run.done.output
 
     def judge(self, run: Run, log: str, reference: Grade | None, *, is_reference: bool) -> Graded:
-        return _rewarded(run.sandbox, run.done.exit_code, log)
+        graded = _rewarded(run.sandbox, run.done.exit_code, log)
+        if not (self._marks_crashes and graded.grade.reward == _CRASH_REWARD):
+            return graded
+        crashed = unresolved("no_reward", f"The verifier crashed, and wrote the reward {_CRASH_REWARD}.", log)
+        if is_reference:
+            return crashed
+        raise _Crash(crashed)
 
     def fix_files(self) -> Files:
         if self._fix is None:
@@ -90,7 +110,7 @@ class HarborGrader(ResettingGrader):
     @contextmanager
     def solution(self) -> Iterator[Candidate]:
         with self._solved_state() if self.has_reference else nullcontext() as state:
-            yield Candidate(self.initial, state)
+            yield self.submitted(Candidate(self.initial, state))
 
     def run_reference(self) -> Graded:
         if not self.has_reference:
@@ -100,7 +120,14 @@ class HarborGrader(ResettingGrader):
 
     def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
         """There is no telling when a verifier's first test starts, so `limit` is not used."""
-        graded = super().run_tests(candidate, reference, None)
+        try:
+            graded = super().run_tests(self.submitted(candidate), reference, None)
+        except _Crash as crash:
+            if reference is None:
+                self._require_working_verifier()
+            if candidate.state or candidate.files:
+                raise
+            return crash.graded  # validation asks only that the untouched start does not pass
         lost = candidate.state.lost_processes if candidate.state else ()
         if graded.grade.resolved:
             return graded
@@ -122,14 +149,18 @@ class HarborGrader(ResettingGrader):
         if not (self.has_reference and self._own_reference().grade.resolved):
             raise Ungradable("network", f"The verifier's own download fails. Log: {line}", start.log)
 
+    def _test_files(self) -> Files:
+        history = (each.git_objects(self.base) for each in self._checkouts)
+        return stack(*history, _folder("/tests", self._harbor.tests))
+
     def _graded_start(self) -> Graded:
-        return self.run_solution(Candidate(self.initial), dict)[0]
+        return self.run_solution(self.submitted(Candidate(self.initial)), dict)[0]
 
     def _graded_solution(self) -> Graded:
         with self._solved({}) as (sandbox, log):
             running, state = sandbox.processes(), sandbox.snapshot()
         with state:
-            solved = Candidate(self.initial, state)
+            solved = self.submitted(Candidate(self.initial, state))
             self._fix = fix = self._written(solved)
             graded, _ = self.run_solution(solved, lambda: fix)
         if graded.grade.resolved:
@@ -148,7 +179,7 @@ class HarborGrader(ResettingGrader):
     def _passes_without_a_fork(self) -> bool:
         with self._solved(self._verifier_files) as (sandbox, _):
             tests = self.tests()
-            done = sandbox.shell.run(tests.script.tests, tests.timeout)
+            done = sandbox.shell.run(tests.script.text(""), tests.timeout)
             return not done.timed_out and _rewarded(sandbox, done.exit_code, "").grade.resolved
 
     @contextmanager
@@ -163,7 +194,7 @@ class HarborGrader(ResettingGrader):
 
     def _written(self, solved: Candidate) -> Files:
         """With their content only where the reset looks at it, since a solution may write gigabytes."""
-        root, only_repository = f"{self.initial.workdir.rstrip('/')}/", self._harbor.fixes_repository
+        root, only_repository = f"{self.tested.workdir.rstrip('/')}/", self._harbor.fixes_repository
         inside = {x: change for x, change in solved.changes.items() if x.startswith(root)}
         files: dict[str, Entry | None] = dict.fromkeys(inside if only_repository else solved.changes)
         for path, change in inside.items():

@@ -29,6 +29,7 @@ class ResettingGrader(Grader):
 
     def __init__(self, key: AnswerKey, base: Snapshot, initial: Snapshot, timeout: float | None) -> None:
         super().__init__(key, base, initial, timeout)
+        self.tested = initial  # the start of the sandbox in which the tests run
         # Not cached_property, which before Python 3.12 would make every other task wait.
         self.hidden = cache(self.hidden_files)
         self._reset = cache(lambda: self._reset_for(self.fix_files, lambda: self._observed_run()[1]))
@@ -88,7 +89,7 @@ class ResettingGrader(Grader):
 
     def _reset_for(self, fix: Callable[[], Files], observe: Callable[[], Observed]) -> Reset:
         programs = self.tests().commands.programs if self.verifier_words is None else ()
-        layout = Layout(self.initial, self.hidden(), fix, {*files_of(self.listed), *programs})
+        layout = Layout(self.tested, self.hidden(), fix, {*files_of(self.listed), *programs})
         return Reset(Roles(layout, observe, self.verifier_words))
 
     def _observe(self) -> tuple[Graded, Observed]:
@@ -187,7 +188,7 @@ class ResettingGrader(Grader):
         paths = sorted(
             x for x in written if not reset.roles.is_leftover(x) and reset.roles.of(x) != "project"
         )
-        now, trusted = dict(run.sandbox.read(paths)), [run.before.read(paths), dict(self.initial.read(paths))]
+        now, trusted = dict(run.sandbox.read(paths)), [run.before.read(paths), dict(self.tested.read(paths))]
         return [
             _rewritten(x)
             for x in paths

@@ -36,19 +36,22 @@ class Backends(Resource):
 
     def __init__(self, settings: SandboxSettings) -> None:
         self.settings = settings
-        self._opened: dict[str, Backend | InputError] = {}
+        self._opened: dict[tuple[str, int, int], Backend | InputError] = {}
         self._lock = threading.Lock()
         self._held = ExitStack()
         self._held.enter_context(hold_cache(settings.cache))
         sweep_scratch_folders()
 
-    def choose(self, environment: Environment, may_need_services: bool = False) -> Backend:
+    def choose(
+        self, environment: Environment, may_need_services: bool = False, limits: SandboxSettings | None = None
+    ) -> Backend:
+        """`limits` are these settings, as `for_task` gives them."""
         names: tuple[str, ...] = (self.settings.backend,)
         if self.settings.backend == "auto":
             names = ("live", "local", "docker") if may_need_services else ("local", "docker")
         problems = []
         for name in names:
-            backend = self._open(name)
+            backend = self._open(name, limits or self.settings)
             if isinstance(backend, InputError):
                 problems.append(str(backend))
             elif obstacle := backend.obstacle(environment):
@@ -57,16 +60,17 @@ class Backends(Resource):
                 return backend
         raise InputError("\n".join(dict.fromkeys(problems[-2:])))  # live is never the only remedy
 
-    def _open(self, name: str) -> Backend | InputError:
+    def _open(self, name: str, limits: SandboxSettings) -> Backend | InputError:
+        key = (name, limits.max_memory_mb, limits.max_disk_mb)
         with self._lock:
-            if name not in self._opened:
+            if key not in self._opened:
                 try:
-                    backend = open_backend(self.settings.model_copy(update={"backend": name}))
-                    self._opened[name] = self._held.enter_context(backend)
+                    backend = open_backend(limits.model_copy(update={"backend": name}))
+                    self._opened[key] = self._held.enter_context(backend)
                     backend.sweep()
                 except InputError as problem:
-                    self._opened[name] = problem
-            return self._opened[name]
+                    self._opened[key] = problem
+            return self._opened[key]
 
     def close(self) -> None:
         self._held.close()

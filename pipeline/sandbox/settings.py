@@ -1,7 +1,7 @@
 """Where sandboxes run and what each may use."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, field_validator
 
@@ -23,13 +23,27 @@ class SandboxSettings(Options):
     cache: Annotated[Path, Option("DIR", "Where environments are kept.", "no")] = Field(
         default_factory=default_cache
     )
-    max_memory_mb: Annotated[int, Field(ge=16), Option("N", "For one sandbox.")] = 8192
-    max_disk_mb: Annotated[PositiveInt, Option("N", "Written by one sandbox.")] = 10240
+    max_memory_mb: Annotated[
+        int, Field(ge=16), Option("N", "For one sandbox. By default a task's own, if it has one.")
+    ] = 8192
+    max_disk_mb: Annotated[
+        PositiveInt, Option("N", "Written by one sandbox. By default a task's own, too.")
+    ] = 10240
     max_processes: Annotated[int, Field(ge=16), Option("N", "In one sandbox, threads included.")] = 1024
     base_image: Annotated[str, Option("IMAGE", "Under `environment` rows on Docker.")] = (
         "python:{python}-bookworm"
     )
     max_image_gb: Annotated[PositiveInt, Option("N", "For all images that we pull or build.", "no")] = 100
+
+    def for_task(self, memory_mb: int | None, disk_mb: int | None) -> Self:
+        """With a task's own limits, but for those that the user changed."""
+        asked = {"max_memory_mb": memory_mb and max(memory_mb, 16), "max_disk_mb": disk_mb}
+        fields = type(self).model_fields
+        return self.model_copy(
+            update={
+                name: mb for name, mb in asked.items() if mb and getattr(self, name) == fields[name].default
+            }
+        )
 
     @field_validator("backend")
     @classmethod

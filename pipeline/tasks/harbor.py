@@ -6,19 +6,20 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
-
-from probe_resume.graders.answer_key import HarborVerifier, Unsupported
+from probe_resume.graders.answer_key import CollectCommand, HarborVerifier, Unsupported
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.core.text import read_text, read_toml
+from probe_resume.pipeline.core.text import read_text
 from probe_resume.pipeline.environments.spec import ImageEnvironment, image_from
-from probe_resume.pipeline.tasks.columns import MAX_STATEMENT_CHARS, explain, unix_script
+from probe_resume.pipeline.tasks.columns import MAX_STATEMENT_CHARS, unix_script
 from probe_resume.pipeline.tasks.files import read_bytes, refuse_large
+from probe_resume.pipeline.tasks.harbor_config import HarborConfig, read_config
+from probe_resume.pipeline.tasks.harbor_verifier import separate_verifier
 from probe_resume.pipeline.tasks.labels import metadata_labels, metadata_repo, tier_of
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.tasks.task import Task
 
 MAX_FILES = 100_000  # in tests/ or solution/
+_PRE_ARTIFACTS_SECONDS = 300  # as in Pier, DeepSWE's fork of Harbor
 
 _HISTORY_WORD = re.compile(r"\b(?:git|commits?|branch(?:es)?|merge|rebase|stash|reflog|history)\b", re.I)
 _HISTORY_COMMAND = re.compile(
@@ -26,88 +27,6 @@ _HISTORY_COMMAND = re.compile(
     rb"|fsck|log|merge|pull|push|rebase|reflog|remote|rev-list|show|stash|switch|tag)\b(?![./])"
 )
 _READS_CONTEXT = re.compile(rb"^\s*(?:COPY|ADD)\b|--mount\b", re.I | re.M)
-_HOST_VARIABLE = re.compile(r"\$\{(\w+)(?::-(.*))?\}", re.S)
-
-
-class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True, coerce_numbers_to_str=True)
-
-
-class _WithVariables(_Table):
-    env: dict[str, str] = {}
-
-    def variables(self) -> dict[str, str]:
-        """Harbor fills ${NAME:-default} from the host. Nothing of the host's enters our sandboxes."""
-        return {
-            name: (found[2] or "") if (found := _HOST_VARIABLE.fullmatch(value)) else value
-            for name, value in self.env.items()
-        }
-
-    def needed_from_host(self) -> list[str]:
-        templates = filter(None, map(_HOST_VARIABLE.fullmatch, self.env.values()))
-        return [found[1] for found in templates if found[2] is None]
-
-
-class _Agent(_Table):
-    timeout_sec: PositiveFloat | None = None
-    user: str = "root"
-
-
-class _Verifier(_WithVariables):
-    timeout_sec: PositiveFloat = 600.0
-    user: str = "root"
-    environment_mode: str | None = None
-    environment: object = None
-    collect: list[object] = []
-
-
-class _Environment(_WithVariables):
-    docker_image: str | None = None
-    workdir: str | None = None
-    os: str = "linux"
-    gpus: int = 0
-    tpu: object = None
-    mcp_servers: list[object] = []
-    healthcheck: object = None
-
-
-class HarborConfig(_Table):
-    """The parts of task.toml that matter here."""
-
-    metadata: dict[str, object] = {}
-    agent: _Agent = _Agent()
-    verifier: _Verifier = _Verifier()
-    environment: _Environment = _Environment()
-    solution: _WithVariables = _WithVariables()
-    steps: list[object] = []
-
-    def lacking(self) -> list[str]:
-        """What the task asks for that no backend provides."""
-        environment, verifier = self.environment, self.verifier
-        variables = [name for part in (environment, verifier) for name in part.needed_from_host()]
-        needs = {
-            "several steps": self.steps,
-            "a GPU": environment.gpus,
-            "a TPU": environment.tpu is not None,
-            f"the {environment.os} operating system": environment.os.lower() != "linux",
-            "MCP servers": environment.mcp_servers,
-            "a service started with the container (it has a health check)": environment.healthcheck,
-            "a separate container for its verifier": (
-                verifier.environment_mode == "separate" or verifier.environment is not None
-            ),
-            "commands that collect artifacts": verifier.collect,
-            "a user other than root": {self.agent.user, verifier.user} - {"root", "0"},
-            f"the host's {', '.join(variables)}": variables,
-        }
-        return [need for need, asked in needs.items() if asked]
-
-
-def read_config(folder: Path) -> HarborConfig:
-    path = folder / "task.toml"
-    try:
-        return HarborConfig.model_validate(read_toml(path))
-    except ValidationError as error:
-        raise InputError(f"{path}: {explain(error)}") from None
 
 
 def task_folders(folder: Path, depth: int = 3) -> Iterator[Path]:
@@ -148,6 +67,8 @@ def harbor_task(folder: Path) -> LoadedTask:
         ),
         time_limit=config.agent.timeout_sec,
         may_need_services=not fixes_repository,
+        memory_mb=config.environment.memory_mb,
+        disk_mb=config.environment.storage_mb,
         repo=metadata_repo(config.metadata),
         labels=metadata_labels(config.metadata),
     )
@@ -183,12 +104,16 @@ def _key(folder: Path, config: HarborConfig) -> HarborVerifier | Unsupported:
         lacking.append("Docker Compose")
     elif image and not has_dockerfile and any(context.glob("[!.]*")):
         lacking.append("its environment folder copied into a prebuilt image")
+    has_own_image = bool(config.verifier.environment and config.verifier.environment.docker_image)
+    if config.verifier.is_separate and not has_own_image and (folder / "tests/docker-compose.yaml").exists():
+        lacking.append("Docker Compose for its verifier")
     if lacking:
         return Unsupported(reason="invalid_task", detail=f"Not supported: it needs {' and '.join(lacking)}.")
     if not (image or has_dockerfile):
         raise InputError(f"{folder}: neither environment/Dockerfile nor a docker_image in task.toml")
     tests = _files(folder, "tests")
-    if "test.sh" not in tests:
+    separate = separate_verifier(folder, config, tests) if config.verifier.is_separate else None
+    if "test.sh" not in tests and (not separate or separate.made_from == "task"):
         raise InputError(f"{folder}: missing tests/test.sh")
     solution = _files(folder, "solution")
     if not image and (answer := _answer_in_context(folder, solution.get("solve.sh"))):
@@ -202,7 +127,18 @@ def _key(folder: Path, config: HarborConfig) -> HarborVerifier | Unsupported:
         verifier_env=config.verifier.variables(),
         solution_env=config.solution.variables(),
         timeout=config.verifier.timeout_sec,
+        collect=tuple(_collect_commands(folder, config)),
+        separate=separate,
     )
+
+
+def _collect_commands(folder: Path, config: HarborConfig) -> Iterator[CollectCommand]:
+    script = folder / "pre_artifacts.sh"
+    if config.verifier.is_separate and script.exists():
+        _target(script, folder)
+        yield CollectCommand(command=read_text(script).replace("\r\n", "\n"), timeout=_PRE_ARTIFACTS_SECONDS)
+    for each in config.verifier.collect:
+        yield CollectCommand(command=each.command, timeout=each.timeout_sec)
 
 
 def _answer_in_context(folder: Path, solve: bytes | None) -> str | None:

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from string import Formatter
 
+from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, ImageEnvironment, image_from
+from probe_resume.pipeline.tasks.harbor_verifier import with_images_renamed
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
 _NAMES = ("image", "path", "name", "tag", "instance_id")
@@ -26,17 +29,27 @@ def checked_template(template: str) -> str:
 
 def with_template(tasks: Sequence[LoadedTask], template: str) -> list[LoadedTask]:
     """Tasks that are built here, or that come as an archive, stay as they are."""
-    renamed, origins = [], dict[str, str]()
-    for loaded in tasks:
-        environment = loaded.task.environment
-        old = environment.image if isinstance(environment, ImageEnvironment) else None
-        if old and not old.startswith(ARCHIVE_PREFIXES):
-            new = _filled(template, old, loaded.task.instance_id)
-            if origins.setdefault(new, old) != old:
-                raise InputError(f"--image-template gives {new} for both {origins[new]} and {old}.")
-            loaded = loaded.in_environment(environment.model_copy(update={"image": new}))
-        renamed.append(loaded)
-    return renamed
+    origins = dict[str, str]()
+
+    def name_for(instance_id: str, old: str) -> str:
+        if old.startswith(ARCHIVE_PREFIXES):
+            return old
+        new = _filled(template, old, instance_id)
+        if origins.setdefault(new, old) != old:
+            raise InputError(f"--image-template gives {new} for both {origins[new]} and {old}.")
+        return new
+
+    def renamed(loaded: LoadedTask) -> LoadedTask:
+        environment, rename = loaded.task.environment, partial(name_for, loaded.task.instance_id)
+        if isinstance(environment, ImageEnvironment) and environment.image:
+            loaded = loaded.in_environment(
+                environment.model_copy(update={"image": rename(environment.image)})
+            )
+        if isinstance(loaded.key, HarborVerifier):
+            loaded = loaded.model_copy(update={"key": with_images_renamed(loaded.key, rename)})
+        return loaded
+
+    return list(map(renamed, tasks))
 
 
 def _filled(template: str, image: str, instance_id: str) -> str:

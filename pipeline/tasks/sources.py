@@ -14,7 +14,8 @@ from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.paths import require_utf8
 from probe_resume.pipeline.tasks.columns import Identified, is_blank
 from probe_resume.pipeline.tasks.files import Placed, Row, by_column, checked_rows, read_rows
-from probe_resume.pipeline.tasks.harbor import harbor_task, read_config, task_folders
+from probe_resume.pipeline.tasks.harbor import harbor_task, task_folders
+from probe_resume.pipeline.tasks.harbor_config import read_config
 from probe_resume.pipeline.tasks.hub import DataSet, is_data_set
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.tasks.pro import is_pro, pro_task

@@ -11,5 +11,7 @@ class Task(Plain):
     environment: Environment
     time_limit: float | None = None  # the task's own, in seconds
     may_need_services: bool = False  # its verifier may talk to a process that the agent left running
+    memory_mb: int | None = None  # the task's own limits for a sandbox
+    disk_mb: int | None = None
     repo: str | None = None  # such as django/django
     labels: dict[str, str] = {}  # short metadata to group results by, and nothing of the answer

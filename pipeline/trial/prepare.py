@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from probe_resume.graders.answer_key import Unsupported
+from probe_resume.graders.answer_key import HarborVerifier, Unsupported
 from probe_resume.graders.grader import Grader
 from probe_resume.pipeline.core.errors import InputError, Ungradable
 from probe_resume.pipeline.core.phases import phase
@@ -13,6 +13,7 @@ from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.tasks.harbor_verifier import verifier_start
 from probe_resume.pipeline.tasks.leaks import without_leaks
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.trial.options import GradingOptions
@@ -33,6 +34,7 @@ class PreparedTask(Resource):
         self.users = 0
         self.cache = backends.settings.cache
         self._loaded, self._grading, self._backends = loaded, grading, backends
+        self._limits = backends.settings.for_task(loaded.task.memory_mb, loaded.task.disk_mb)
         self._prepared = self._validated = False
         self._exclusion: Ungradable | None = None
         self._lock = threading.Lock()
@@ -45,14 +47,17 @@ class PreparedTask(Resource):
             raise Ungradable(key.reason, key.detail)
         with self._step("building"):
             if not self._prepared:
-                backend = self._backends.choose(task.environment, task.may_need_services)
+                backend = self._backends.choose(task.environment, task.may_need_services, self._limits)
                 states = self._held.enter_context(prepare(task.environment, backend))
+                base = states.base
+                if isinstance(key, HarborVerifier) and key.separate:
+                    base = self._held.enter_context(verifier_start(key, task.environment, self._backends))
 
                 def grader_of(initial: Snapshot) -> Grader:
-                    return key.grader(states.base, initial, self._grading.test_timeout)
+                    return key.grader(base, initial, self._grading.test_timeout)
 
                 def validate(initial: Snapshot) -> None:  # even with --no-validate, once files were removed
-                    grader_of(initial).validate(self.cache, self._grading.repeats, self._backends.settings)
+                    grader_of(initial).validate(self.cache, self._grading.repeats, self._limits)
 
                 initial, removed = without_leaks(self._loaded, states.initial, backend, validate, self.cache)
                 self.initial, self.backend = self._held.enter_context(initial), backend.name
@@ -66,7 +71,7 @@ class PreparedTask(Resource):
         with self._step("validating"):
             if not self._validated:
                 repeats = 0 if self._grading.no_validate else self._grading.repeats
-                self.grader.validate(self.cache, repeats, self._backends.settings)
+                self.grader.validate(self.cache, repeats, self._limits)
                 if repeats:
                     self.unstated = self.grader.unstated(self._loaded.task.statement)
                 self._validated = True
