@@ -195,7 +195,7 @@ PROJECTS = {
         "setup.cfg": "[metadata]\nname = shop\n[options.extras_require]\nweb =\n  idna\nother = lxml\n",
         "requirements.txt": "-e .[web] #\n-r requirements/lint.txt\nPyYAML==6.0 \\\n  --hash=sha256:00\n",
         "requirements/lint.txt": "mypy\n",
-        "tox.ini": "[testenv]\ndeps =\n  six\n  docs: sphinx\n",
+        "tox.ini": "[testenv]\ndeps =\n  six\n  mypy\n  docs: sphinx\n",
     },
 }
 

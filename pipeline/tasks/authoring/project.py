@@ -41,7 +41,11 @@ _IMPORTED_AS = {
     "pyopenssl": "openssl",
     "scikit-learn": "sklearn",
 }
-_UNWANTED_PLUGINS = re.compile(r"pytest-(?:random.*|sugar|watch.*|rerunfailures)")  # they blur results
+# Often listed beside pytest. They are large, or blur its results.
+_CHECKERS = re.compile(
+    r"(?:pytest-)?(?:mypy|pyright|flake8.*|pylint|black|isort|ruff|sphinx.*|pre-commit|tox.*|twine)"
+    r"|types-.*|pytest-(?:random.*|sugar|watch.*|rerunfailures)"
+)
 
 log = logging.getLogger(__name__)
 
@@ -87,9 +91,12 @@ class Project:
 
     def requirements(self, *, all_groups: bool) -> list[Requirement]:
         """Those for running it and its tests. Groups for other uses give only what the tests import."""
+        listed = self._expanded(
+            x for name in self._groups if _FOR_TESTS.fullmatch(name) for x in self._groups[name]
+        )
         wanted = [
-            *self._needed,
-            *(x for name in self._groups if _FOR_TESTS.fullmatch(name) for x in self._groups[name]),
+            *self._expanded(self._needed),
+            *(x for x in listed if not _CHECKERS.fullmatch(canonicalize_name(x.name))),
         ]
         others = self._expanded(line for lines in self._groups.values() for line in lines)
         pattern = r"^\s*(import|from) \w+|importorskip\(.\w+"
@@ -99,7 +106,7 @@ class Project:
             if looks_like_test(path)
         }
         found = [
-            *self._expanded(wanted),
+            *wanted,
             *(x for x in others if all_groups or _serves_tests(x.name, imported)),
         ]
         return list({str(each): each for each in found}.values())
@@ -122,7 +129,7 @@ class Project:
                 self.build_requirements += sorted(more)
                 if "metadata" in answer or not more:
                     break
-        self._needed += answer.get("tests", ())
+        self._groups["test"] += answer.get("tests", ())
         metadata = message_from_string(answer.get("metadata", ""))
         self.name = self.name or metadata.get("Name", "")
         for line in metadata.get_all("Requires-Dist", ()):
@@ -151,8 +158,8 @@ class Project:
         )
 
         self._needed += [*project.get("dependencies", ()), *flit.get("requires", ())]
-        for option in ("install_requires", "tests_require"):
-            self._needed += setup.get("options", option, fallback="").splitlines()
+        self._needed += setup.get("options", "install_requires", fallback="").splitlines()
+        self._groups["test"] += setup.get("options", "tests_require", fallback="").splitlines()
         extras = project.get("optional-dependencies", {}) | flit.get("requires-extra", {})
         if setup.has_section("options.extras_require"):
             extras |= {name: text.splitlines() for name, text in setup.items("options.extras_require")}
@@ -183,7 +190,7 @@ class Project:
             lines = self._lines_of(path, [])
             own_extras = [line for line in lines if line.startswith(".[")]
             if _TEST_LIST.fullmatch(path) or (path == "requirements.txt" and not self.is_package):
-                self._needed += lines
+                self._groups["test"] += lines
             else:
                 self._groups[path] += lines
                 self._needed += own_extras if re.fullmatch(r"(dev.)?requirements(.dev)?\.\w+", path) else []
@@ -191,7 +198,7 @@ class Project:
             tox = _ini(self._commit.text("tox.ini"))
             # A line with a colon holds only under some of tox's factors.
             deps, extras = (tox.get("testenv", name, fallback="").splitlines() for name in ("deps", "extras"))
-            self._needed += [
+            self._groups["test"] += [
                 x
                 for line in deps
                 if ":" not in line
@@ -250,7 +257,7 @@ class Project:
 def _serves_tests(package: str, imported: set[str]) -> bool:
     name = canonicalize_name(package)
     if name.startswith("pytest"):
-        return not _UNWANTED_PLUGINS.fullmatch(name)
+        return not _CHECKERS.fullmatch(name)
     forms = (name, re.sub(r"^(?:python-|py)|-?(?:python|py)$", "", name), _IMPORTED_AS.get(name, name))
     return any(form.replace("-", "_") in imported for form in forms)
 
