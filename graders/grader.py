@@ -15,6 +15,7 @@ from pathlib import Path
 
 from probe_resume.graders.answer_key import AnswerKey
 from probe_resume.graders.candidate import Candidate
+from probe_resume.graders.downloads import Downloads
 from probe_resume.graders.evidence import may_be_disturbed, quoting, was_stopped
 from probe_resume.graders.patches.apply import apply_patch, key_files
 from probe_resume.graders.patches.diff import diff_states
@@ -55,6 +56,7 @@ class Grader(ABC):
         self.initial = initial
         self.timeout = timeout or LONGEST_TEST_SECONDS  # for a whole run, with its set-up
         self.reference: Grade | None = None  # the reference's grade, once the task is validated
+        self.downloads = Downloads(self, key)
         self._has_fixed_timeout = timeout is not None
         self._validating = threading.Lock()
 
@@ -91,13 +93,20 @@ class Grader(ABC):
 
     def validate(self, cache: Path, repeats: int, limits: SandboxSettings) -> None:
         """Raises Ungradable, or sets `reference`. With no `repeats`, only the verifier is checked."""
-        if not repeats:
-            self.check_verifier()
-            return
         caps = (limits.max_memory_mb, limits.max_disk_mb, limits.max_processes)
-        entry = cache / "validations" / f"{digest(self.identity, repeats, caps)}.json"
         with self._validating:
-            self.reference = validated_reference(self, entry, repeats)
+            self.downloads.load_or_record(cache, limits.max_disk_mb * 2**20)
+            try:
+                if repeats:
+                    name = digest(self.identity, repeats, caps, self.downloads.identity)
+                    self.reference = validated_reference(
+                        self, cache / "validations" / f"{name}.json", repeats
+                    )
+                else:
+                    self.downloads.require_tools()
+                    self.check_verifier()
+            except Ungradable as exclusion:
+                raise self.downloads.explained(exclusion) from None
 
     def grade_state(self, state: Snapshot) -> Graded:
         return self._grade(Candidate(self.initial, state))

@@ -188,6 +188,7 @@ class HarborGrader(ResettingGrader):
         files = stack(more, _folder("/solution", self._harbor.solution) | {_SOLUTION_LOG: Entry()})
         variables = {"DEBIAN_FRONTEND": "noninteractive"} | self._harbor.solution_env
         with self.initial.fork(files) as sandbox:
+            self.downloads.connect_solution(sandbox)
             done = sandbox.shell.run(_command("/solution/solve.sh", variables, _SOLUTION_LOG), self.timeout)
             stopped = f"error: solve.sh took over {self.timeout:g} seconds.\n" if done.timed_out else ""
             yield sandbox, _log(sandbox, _SOLUTION_LOG) + stopped

@@ -13,6 +13,7 @@ from probe_resume.graders.channel.host import Channel, RunnerReport
 from probe_resume.graders.reset import Observed, reset_paths
 from probe_resume.graders.script import Alarm, Script
 from probe_resume.pipeline.sandbox.interface import MAX_READ_BYTES, CommandResult, Entry, Files, Sandbox
+from probe_resume.pipeline.sandbox.network.proxy import Traffic
 
 _PACKAGING = ("setup.py", "setup.cfg", "pyproject.toml")
 # The reset empties /tmp. A temp folder elsewhere may hold what the agent left.
@@ -37,6 +38,7 @@ class Run:
     timed_out: float  # the limit that it ran past, or 0
     reset: tuple[str, ...]
     report: RunnerReport
+    unrecorded: tuple[str, ...] = ()  # the requests that it was refused
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class HiddenTests:
         limit: float | None = None,
         *,
         observe: bool = False,
+        connect: Callable[[Sandbox], Traffic] = lambda _: Traffic(),
     ) -> Iterator[Run]:
         """`limit` counts from the first test, or from the test command where no runner reports to us."""
         channel, script, log = Channel(), self.script, ""
@@ -87,10 +90,13 @@ class HiddenTests:
             before = candidate.with_files(put_back, self.files)
             own = {**channel.files(observe=observe), path: Entry(script.text("\n".join(steps)).encode())}
             sandbox = open_.enter_context(before.fork(own))
+            traffic = connect(sandbox)
             done = self._bash(sandbox, path)
             timed_out = self.timeout if done.timed_out else alarm.rang_after(done.output)
             done = replace(done, output=log + done.output)
-            yield Run(sandbox, channel, before, done, timed_out, reset, channel.read(sandbox))
+            yield Run(
+                sandbox, channel, before, done, timed_out, reset, channel.read(sandbox), traffic.take()[1]
+            )
 
     def written(self, run: Run) -> set[str]:
         """The repository's files that the run wrote to or removed."""

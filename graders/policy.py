@@ -73,7 +73,7 @@ class ResettingGrader(Grader):
     ) -> tuple[Graded, Observed]:
         """It sets the standard: what it does to the runner, or writes, any candidate may too."""
         tests, reset = self.tests(), self._reset_for(fix, Observed)
-        with tests.run(solved, reset.undo, observe=observe) as run:
+        with tests.run(solved, reset.undo, observe=observe, connect=self.downloads.connect_verifier) as run:
             graded = self._judged(run, None, is_reference=True)
             written = sorted(x for x in tests.written(run) if not reset.roles.is_leftover(x))
             signs = (*graded.grade.meddling, *map(_rewritten, written))
@@ -148,7 +148,7 @@ class ResettingGrader(Grader):
         return graded.amended(detail=f"{detail} Put back: {some(put_back)}") if put_back else graded
 
     def _run(self, candidate: Candidate, undo: _Undo, reference: Grade | None, limit: float | None) -> Graded:
-        with self.tests().run(candidate, undo, limit) as run:
+        with self.tests().run(candidate, undo, limit, connect=self.downloads.connect_verifier) as run:
             graded = self._judged(run, reference, is_reference=False)
             if not graded.grade.resolved:
                 return graded
@@ -180,7 +180,12 @@ class ResettingGrader(Grader):
             *sorted({f"{name.partition('[')[0]} did not run to its end" for name in report.unfinished}),
             *grade.meddling,
         )
-        return Graded(grade, _shortened(graded.log)).amended(meddling=signs, reset=run.reset)
+        graded = Graded(grade, _shortened(graded.log))
+        if run.unrecorded and not grade.resolved:
+            graded = graded.amended(
+                detail=f"{grade.detail} Refused, as not recorded: {some([*run.unrecorded])}"
+            )
+        return graded.amended(meddling=signs, reset=run.reset, unrecorded=run.unrecorded)
 
     def _rewritten_tests(self, run: Run, reference: Grade | None) -> list[str]:
         reset, usual = self._reset(), set(reference.meddling if reference else ())

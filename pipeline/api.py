@@ -22,6 +22,7 @@ from probe_resume.pipeline.core.options import Options
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import Snapshot
+from probe_resume.pipeline.sandbox.network.connected import Network
 from probe_resume.pipeline.tasks import files
 from probe_resume.pipeline.tasks.load import list_tasks, load_tasks
 from probe_resume.pipeline.tasks.manifest import relabel
@@ -47,7 +48,7 @@ class OpenTask:
     def __init__(self, task: Task, prepared: PreparedTask) -> None:
         self.instance_id = task.instance_id
         self.statement = task.statement
-        self.initial = prepared.initial
+        self.initial = Network(prepared.network).attach(prepared.initial)
         self._grader = prepared.grader
 
     def grade(self, state: Snapshot) -> Grade:

@@ -13,6 +13,9 @@ from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.records import Agent
+from probe_resume.pipeline.sandbox.interface import Snapshot
+from probe_resume.pipeline.sandbox.network.connected import Network
+from probe_resume.pipeline.sandbox.network.policy import Access
 
 # A cheap model in a loop must not fill the memory or the disk before the clock runs out.
 MAX_TRIAL_CHARACTERS = 100_000_000
@@ -28,6 +31,15 @@ class TrialContext:
     transcript: Transcript
     ways_to_test: tuple[str, ...] = ()
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    network: Access = field(default_factory=Access)
+
+    def start_from(self, state: Snapshot, *, actor_may_write: bool = False) -> Snapshot:
+        """`state` as the agents get it: with their network, and with checkpoints. It stays the caller's."""
+        transcript = self.transcript
+        network = Network(
+            self.network, lambda: actor_may_write and transcript.turn == "actor", transcript.note_traffic
+        )
+        return self.checkpoints.track(network.attach(state))
 
     def render(self, template: str, /, **values: object) -> str:
         left = {
@@ -42,7 +54,7 @@ class TrialContext:
 
     @cached_property
     def _prompts(self) -> Prompts:
-        return Prompts(self.settings, self.statement, self.workdir, self.ways_to_test)
+        return Prompts(self.settings, self.statement, self.workdir, self.ways_to_test, self.network)
 
     @property
     def turns_left(self) -> int | None:

@@ -21,6 +21,8 @@ _SHELVES = {
     "indexes": "indexes for the search for answers",
     "searches": "results of that search",
     "validations": "validations",
+    "records": "records of downloads",
+    "downloads": "recorded downloads",
     "agents": "command-line agents",
     "uploads": "sources sent to this worker",
     "served": "notes of this worker",

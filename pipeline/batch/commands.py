@@ -267,6 +267,9 @@ def _manifest(
         settings=options.to_store("binding"),
         noted=options.to_store("noted"),
         tasks=task_hashes(tasks, options.cache),
+        networks={
+            each.task.instance_id: digest(each.task.network) for each in tasks if options.network != "none"
+        },
         **fields,
     )
 

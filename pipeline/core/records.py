@@ -78,6 +78,8 @@ class Event(Record):
     requirements: tuple[Requirement, ...] = ()
     parent_node: int | None = None  # a note in mcts: the steps that follow start at this node
     node: int | None = None  # a note in mcts: the steps since then made this node
+    hosts: tuple[str, ...] = ()  # a note: the agent reached these for the first time
+    refused: tuple[str, ...] = ()  # a note: the proxy refused it these hosts or requests
 
 
 class Grade(Record):
@@ -95,6 +97,7 @@ class Grade(Record):
     reward: float | None = None  # Harbor
     reset: tuple[str, ...] = ()  # paths put back as they were at the start
     passes_without_reset: bool = False  # unresolved, but it passes with its own test files left in place
+    unrecorded: tuple[str, ...] = ()  # requests that were refused, since the record of downloads lacks them
     repairs: tuple[str, ...] = ()  # what was mended in the patch so that it applied
     seconds: float = 0.0
     grader: str | None = None  # a hash of the code that gave it
@@ -146,6 +149,7 @@ class LoopRecord(Record):
     seconds: float
     actor_usage: Usage
     critic_usage: Usage
+    hosts: tuple[str, ...] = ()
 
 
 class Result(Record):
@@ -166,6 +170,8 @@ class Result(Record):
     submitted: int | None = None  # index into claims; None: the last
     patch_resolved: bool | None = None  # the submitted patch alone, on a fresh initial fork
     passes_without_reset: bool = False  # as in the submitted claim's Grade
+    unrecorded: tuple[str, ...] = ()  # as in the grades of all its claims
+    hosts: tuple[str, ...] = ()  # that its agents reached
     stop: str | None = None  # why the loop ended
     strategy: str | None = None
     backend: str | None = None

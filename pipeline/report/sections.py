@@ -180,6 +180,19 @@ def _about_trials(summary: Summary) -> Iterator[str]:
     ):
         if number:
             yield Linked(f"{words}: ", link(count(number, noun), tag), ".")
+    for tag, trials, words in (
+        (
+            "unrecorded",
+            summary.unrecorded,
+            "Refused in a failing grade, since the record of downloads lacks them",
+        ),
+        ("reached_hosts", summary.hosts, "Hosts that agents reached"),
+    ):
+        if trials:
+            names = sorted(trials, key=lambda name: -trials[name])
+            listed = ", ".join(f"{name} ({count(trials[name], 'trial')})" for name in names[:MAX_LISTED])
+            more = f", and {len(names) - MAX_LISTED:,} more in --json" * (len(names) > MAX_LISTED)
+            yield Linked(link(words, tag), f": {listed}{more}.")
     if overall.without_missed:
         faults = link("a fault that the hidden tests missed", "missed_by_hidden_tests")
         yield Linked("Without missed faults, a submitted claim fails if the critic showed ", faults, ".")

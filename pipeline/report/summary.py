@@ -63,6 +63,8 @@ class Summary(ModelFacts):
     calibration: Calibration | None
     round_caps: list[RoundCap]
     patch_disagreements: list[Disagreement]
+    hosts: dict[str, int]  # in how many trials an agent reached each
+    unrecorded: dict[str, int]  # requests that the record of downloads lacks, by trials with a failing claim
     notes: list[str]
 
 
@@ -168,6 +170,8 @@ def _summary(arm: Arm, keys: Sequence[str]) -> Summary:
         calibration=calibration_of(scored),
         round_caps=round_caps(scored) if can_gain else [],
         patch_disagreements=[Disagreement(task, n, fork, not fork) for task, n, fork in disagreements],
+        hosts=tally(host for trial in trials for host in trial.hosts),
+        unrecorded=tally(name for t in scored if "unrecorded" in t.tags for name in t.unrecorded),
         notes=[SCRIPTED] * facts.scripted + _oddities(trials, scored),
     )
 

@@ -49,6 +49,8 @@ TAGS = {
     "patch_differs": "has a patch that is judged otherwise alone",
     "passes_without_reset": "passes only without the reset",
     "earlier_grade": "keeps an earlier grader's verdict",
+    "unrecorded": "fails with a download that the record lacks",
+    "reached_hosts": "has an agent that reached an outside host",
     "unstated": "is tested on something unstated",
 }
 NO_LABEL = "(none)"
@@ -93,6 +95,8 @@ class Trial(NamedTuple):
     submitted: int  # index into claims
     patch_resolved: bool | None
     unstated: tuple[str, ...]
+    unrecorded: tuple[str, ...]
+    hosts: tuple[str, ...]
     stop: str | None
     strategy: str | None
     scripted: bool
@@ -146,6 +150,8 @@ def trial_of(result: Result, run: Path | None = None) -> Trial:
         submitted=len(claims) - 1 if result.submitted is None else result.submitted,
         patch_resolved=result.patch_resolved,
         unstated=result.unstated or (),
+        unrecorded=result.unrecorded,
+        hosts=result.hosts,
         stop=result.stop,
         strategy=result.strategy,
         scripted=result.scripted,
@@ -189,6 +195,8 @@ def _tags(result: Result, claims: tuple[Claim, ...]) -> Iterator[str]:
         "patch_differs": result.patch_resolved not in (None, resolved),
         "passes_without_reset": result.passes_without_reset,
         "earlier_grade": any(claim.earlier_grade for claim in result.claims),
+        "unrecorded": bool(result.unrecorded) and not (resolved and first),
+        "reached_hosts": bool(result.hosts),
         "unstated": bool(result.unstated),
     }
     yield from (tag for tag, holds in holding.items() if holds)

@@ -35,6 +35,7 @@ class RunManifest(Plain):
     endpoints: tuple[str, ...] = ()  # every one that was used
     tasks: dict[str, str]  # hashes, by id
     patches: dict[str, dict[str, str]] = {}  # hashes, by id and model
+    networks: dict[str, str] = {}  # hashes of what each task declares, by id; empty with --network none
     regraded_from: str | None = None  # the id of the run whose claims these are
 
     def has_grader_of(self, other: "RunManifest") -> bool:
@@ -65,6 +66,8 @@ class RunManifest(Plain):
         for name in tasks:
             if new.tasks.get(name, self.tasks[name]) != self.tasks[name]:
                 found.append(f"the content of task {name!r} has changed")
+            if name in self.networks and new.networks.get(name) not in (None, self.networks[name]):
+                found.append(f"task {name!r} declares another network")
             for model, patch in new.patches.get(name, {}).items():
                 if self.patches.get(name, {}).get(model, patch) != patch:
                     found.append(f"the patch of {model!r} for {name!r} has changed")
@@ -84,6 +87,7 @@ class RunManifest(Plain):
                 "settings": new.settings | backend,
                 "endpoints": tuple(dict.fromkeys(self.endpoints + new.endpoints)),
                 "tasks": self.tasks | new.tasks,
+                "networks": self.networks | new.networks,
                 "patches": patches,
             }
         )

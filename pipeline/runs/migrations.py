@@ -10,6 +10,7 @@ def manifest_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     new = {name: value for name, value in old.items() if name not in ("sandbox", "grading", "solver")}
     repeats = old["grading"]["repeats"]
     settings = old["sandbox"] | old["grading"] | {"no_validate": not repeats, "repeats": repeats or 2}
+    settings |= {"network": "none", "allow_host": [], "mirror": []}
     new |= {"format": 2, "settings": settings}
     if solver := old.get("solver"):
         search = dict(solver["search"])

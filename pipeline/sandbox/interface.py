@@ -1,5 +1,6 @@
 """What every backend provides. probe_resume.conformance holds each of them to it."""
 
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from io import BytesIO
 from os import fsdecode
 from typing import ClassVar, Literal, Protocol, Self
 
-from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.environments.archives import StoredFile
 from probe_resume.pipeline.environments.spec import Environment, Source
 
@@ -29,6 +30,9 @@ class CommandResult:
     exit_code: int
     timed_out: bool = False
     truncated: bool = False
+    # Through the sandbox's proxy, since the command before.
+    reached: tuple[str, ...] = ()  # hosts
+    refused: tuple[str, ...] = ()  # hosts or requests
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def is_within(path: str, folders: Collection[str]) -> bool:
 
 
 class Shell(Protocol):
-    """All that an agent gets: one persistent bash, with no network."""
+    """All that an agent gets: one persistent bash, with no network but a proxy, if the user asked for one."""
 
     def run(self, command: str, timeout: float, max_output: int = MAX_OUTPUT_BYTES) -> CommandResult:
         """Run a command. A time-out kills what it started and leaves the shell usable.
@@ -96,6 +100,15 @@ class Sandbox(Resource):
     @abstractmethod
     def processes(self) -> list[str]:
         """Command lines of whatever runs besides the shell."""
+
+    def listen(self, port: int, accept: Callable[[socket.socket], None]) -> None:
+        """Until it is closed, hand `accept` each connection to that port of the sandbox's own loopback.
+
+        `accept` returns at once. Forks do not inherit this. Only --network needs it.
+        """
+        raise HarnessFault(
+            "This backend's sandboxes cannot have a proxy, so it cannot be used with --network."
+        )
 
     def file_versions(self, skipped: Collection[str] = ()) -> dict[str, FileVersion | None]:
         """The paths that a snapshot's `changes` would give, but for `skipped` and all below. None: deleted.

@@ -57,10 +57,12 @@ class Search:
     def probe(self, critic: TrialCritic, claim: Claim, trajectory: Sequence[Event]) -> Verdict | None:
         meter, transcript = self.context.meter, self.context.transcript
         began, spent, first = meter.seconds, meter.usage["critic"].cost_usd, len(transcript.events)
+        transcript.turn = "critic"
         try:
             with phase(f"critic's round {transcript.round}"):
                 verdict = critic.probe(claim.state, self.initial, trajectory)
         finally:  # a probe that the clock cuts short was still paid for
+            transcript.turn = "actor"
             total = meter.usage["critic"].cost_usd
             claim.probe_cost_usd = None if total is None or spent is None else total - spent
             claim.probe_seconds = meter.seconds - began

@@ -21,6 +21,7 @@ from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
+from probe_resume.pipeline.sandbox.network.policy import Access
 from probe_resume.pipeline.strategies.episode import Episode
 from probe_resume.pipeline.strategies.search import Search
 
@@ -42,6 +43,7 @@ def solve(
     transcript: Transcript,
     checkpoints: Checkpoints | None = None,
     strategy: Strategy | None = None,
+    network: Access | None = None,
 ) -> Episode:
     """Whatever is within the agents' reach ends in an Episode, which the caller closes.
 
@@ -49,14 +51,24 @@ def solve(
     """
     checkpoints = checkpoints or Checkpoints()
     context = TrialContext(
-        statement, initial.workdir, settings, models, meter, transcript, ways_to_test(initial), checkpoints
+        statement,
+        initial.workdir,
+        settings,
+        models,
+        meter,
+        transcript,
+        ways_to_test(initial),
+        checkpoints,
+        network or Access(),
     )
     with ExitStack() as held, ExitStack() as on_fault:
         if settings.terminal:
             with meter.paused():
                 initial = held.enter_context(with_tmux(initial))
         episode = on_fault.enter_context(Episode())
-        search = Search(context, checkpoints.track(initial), episode)
+        # These two go back to earlier states, which would not undo a write.
+        start = context.start_from(initial, actor_may_write=settings.strategy not in ("mcts", "branching"))
+        search = Search(context, start, episode)
         try:
             episode.stop = str((strategy or find_strategy(settings.strategy))(search) or "done")
         except OutOfTime:

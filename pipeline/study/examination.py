@@ -24,6 +24,7 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Agent, Event
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.network.connected import Network
 from probe_resume.pipeline.strategies.checkpoint import Checkpoint
 from probe_resume.pipeline.strategies.episode import Claim, Episode
 from probe_resume.pipeline.strategies.search import Search
@@ -66,7 +67,8 @@ class Examination:
             if search.terminal:
                 initial = held.enter_context(with_tmux(initial))
             kept = self._kept_states(initial, paths, held)
-            replayed = self._replay(held.enter_context(Replay(initial, search.command_timeout)), paths, kept)
+            replay = Replay(Network(self.prepared.network).attach(initial), search.command_timeout)
+            replayed = self._replay(held.enter_context(replay), paths, kept)
             states = replayed | kept
             for each in self.subject.measurements(self._check(states, replayed, paths)):
                 if load(Measured, each.file):
@@ -139,13 +141,11 @@ class Examination:
         context = self._context("critic", settings, folder, self.subject.plan.run.max_trial_cost)
         meter, began = context.meter, state.path[-1].seconds
         meter.restore(began, {})
-        claim, score = Claim(context.checkpoints.track(state.checkpoint.state), None, began), None
+        claim, score = Claim(context.start_from(state.checkpoint.state), None, began), None
         scored = state.path[-1].kind != "claim"
         with suppress(OutOfTime, OutOfBudget, GaveUp), open_critic(context, scored) as critic:
             assert critic, "a study has no critic named none"
-            verdict = Search(context, context.checkpoints.track(initial), Episode()).probe(
-                critic, claim, state.path
-            )
+            verdict = Search(context, context.start_from(initial), Episode()).probe(critic, claim, state.path)
             score = verdict.score if verdict else None
         return Measured(
             verdict=claim.verdict, score=score, cost_usd=meter.cost_usd, seconds=meter.seconds - began
@@ -167,7 +167,7 @@ class Examination:
         if lost := state.checkpoint.state.lost_processes:
             conversation.tell(context.render("restored", lost_processes=lost))
         meter.restore(began, {})
-        start = replace(state.checkpoint, state=context.checkpoints.track(state.checkpoint.state))
+        start = replace(state.checkpoint, state=context.start_from(state.checkpoint.state))
         with Episode() as episode:
             with suppress(OutOfTime, OutOfBudget, GaveUp, Wrecked), start.restore() as sandbox:
                 summary = actor_loop(conversation, sandbox.shell).run().summary
@@ -204,6 +204,7 @@ class Examination:
             transcript,
             ways_to_test(initial),
             checkpoints,
+            self.prepared.network,
         )
 
     def _grade(self, state: Snapshot) -> Graded:

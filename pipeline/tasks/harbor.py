@@ -67,6 +67,7 @@ def harbor_task(folder: Path) -> LoadedTask:
         ),
         time_limit=config.agent.timeout_sec,
         may_need_services=not fixes_repository,
+        network=config.network(),
         memory_mb=config.environment.memory_mb,
         disk_mb=config.environment.storage_mb,
         repo=metadata_repo(config.metadata),

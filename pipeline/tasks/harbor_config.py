@@ -16,6 +16,7 @@ from pydantic import (
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.text import read_toml
+from probe_resume.pipeline.sandbox.network.policy import PUBLIC, DeclaredNetwork, HostPattern
 from probe_resume.pipeline.tasks.columns import explain
 
 _MAIN = "main"  # Docker Compose's name for the agent's container
@@ -41,12 +42,29 @@ class _WithVariables(_Table):
         return [found[1] for found in templates if found[2] is None]
 
 
-class _Agent(_Table):
+class _WithNetwork(_Table):
+    network_mode: Literal["no-network", "public", "allowlist"] | None = None
+    allowed_hosts: tuple[HostPattern, ...] | None = None
+
+    @model_validator(mode="after")
+    def _lists_hosts_only_in_that_mode(self) -> Self:
+        if self.allowed_hosts and self.network_mode != "allowlist":
+            raise ValueError('allowed_hosts needs network_mode = "allowlist"')
+        return self
+
+    def hosts(self, otherwise: tuple[str, ...]) -> tuple[str, ...]:
+        if self.network_mode is None:
+            return otherwise
+        return (PUBLIC,) if self.network_mode == "public" else self.allowed_hosts or ()
+
+
+class _Agent(_WithNetwork):
     timeout_sec: PositiveFloat | None = None
     user: str = "root"
 
 
-class _Environment(_WithVariables):
+class _Environment(_WithVariables, _WithNetwork):
+    allow_internet: bool = True  # the older way to say it
     docker_image: str | None = None
     workdir: str | None = None
     os: str = "linux"
@@ -99,7 +117,7 @@ class _Artifact(_Table):
         return source
 
 
-class _Verifier(_WithVariables):
+class _Verifier(_WithVariables, _WithNetwork):
     timeout_sec: PositiveFloat = 600.0
     user: str = "root"
     environment_mode: Literal["shared", "separate"] | None = None
@@ -127,6 +145,14 @@ class HarborConfig(_Table):
     solution: _WithVariables = _WithVariables()
     steps: list[object] = []
     artifacts: list[_Artifact] = []
+
+    def network(self) -> DeclaredNetwork:
+        """A phase that declares nothing has what its environment declares, which by default is public."""
+        agents, verifiers = (
+            each.hosts((PUBLIC,) if each.allow_internet else ())
+            for each in (self.environment, self.verifier.environment or self.environment)
+        )
+        return DeclaredNetwork(agent=self.agent.hosts(agents), verifier=self.verifier.hosts(verifiers))
 
     def lacking(self) -> list[str]:
         """What the task asks for that no backend provides."""

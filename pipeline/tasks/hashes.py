@@ -24,8 +24,8 @@ def task_hashes(tasks: Iterable[LoadedTask], cache_folder: Path) -> dict[str, st
     """By content: a task set may move, and its tiers and labels may be assigned anew."""
     contents = cache(lambda origin: _content(origin, cache_folder))
     places = {"build_context": True, "source": {"folder", "withheld", "git"}}
-    # Format 1 did not read a task's memory and disk.
-    unplaced: Any = dict.fromkeys(("tier", "repo", "labels", "memory_mb", "disk_mb"), True)
+    # Format 1 did not read a task's memory, disk and network.
+    unplaced: Any = dict.fromkeys(("tier", "repo", "labels", "memory_mb", "disk_mb", "network"), True)
     unplaced["environment"] = places
     return {
         each.task.instance_id: digest(

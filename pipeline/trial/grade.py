@@ -32,7 +32,7 @@ def grade_prediction(trial: Trial, task: PreparedTask, folder: TrialFolder) -> R
             files, Graded(validated) if validated else task.grader.grade_reference()
         )
     claim = ClaimResult(verdict="none", resolved=grade.resolved)
-    return _result(trial, task, grade, claims=(claim,), seconds=grade.seconds)
+    return _result(trial, task, grade, claims=(claim,), seconds=grade.seconds, unrecorded=grade.unrecorded)
 
 
 @phase("grading")
@@ -78,6 +78,7 @@ def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: 
         grade,
         claims=audited(graded, task.grader, trial.agents.command_timeout),
         patch_resolved=patch_resolved,
+        unrecorded=sorted({name for each in grades for name in each.unrecorded}),
         cost_usd=(loop.actor_usage + loop.critic_usage).cost_usd,
         **loop.model_dump(exclude={"claims", "lost_processes"}),
     )

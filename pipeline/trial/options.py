@@ -4,10 +4,11 @@ from typing import Annotated
 
 from pydantic import PositiveFloat, PositiveInt
 
-from probe_resume.pipeline.core.options import Option, Options
+from probe_resume.pipeline.core.options import Option
+from probe_resume.pipeline.sandbox.network.policy import NetworkOptions
 
 
-class GradingOptions(Options):
+class GradingOptions(NetworkOptions):
     no_validate: Annotated[bool, Option(None, "Do not first check that each task can be graded.")] = False
     repeats: Annotated[PositiveInt, Option("N", "Runs of the reference patch in validation.")] = 2
     test_timeout: Annotated[

@@ -32,6 +32,7 @@ class PreparedTask(Resource):
 
     def __init__(self, loaded: LoadedTask, grading: GradingOptions, backends: Backends) -> None:
         self.users = 0
+        self.network = grading.for_agents(loaded.task.network)
         self.cache = backends.settings.cache
         self._loaded, self._grading, self._backends = loaded, grading, backends
         self._limits = backends.settings.for_task(loaded.task.memory_mb, loaded.task.disk_mb)
@@ -54,7 +55,9 @@ class PreparedTask(Resource):
                     base = self._held.enter_context(verifier_start(key, task.environment, self._backends))
 
                 def grader_of(initial: Snapshot) -> Grader:
-                    return key.grader(base, initial, self._grading.test_timeout)
+                    grader = key.grader(base, initial, self._grading.test_timeout)
+                    grader.downloads.allow(self._grading, task.network)
+                    return grader
 
                 def validate(initial: Snapshot) -> None:  # even with --no-validate, once files were removed
                     grader_of(initial).validate(self.cache, self._grading.repeats, self._limits)

@@ -173,7 +173,9 @@ class TrackedSandbox(Sandbox):
                 self._checkpoints.save(self, if_cheap=True)
 
         self.user = self._checkpoints.acting
-        return self._checkpoints.step_then(self._key("run", command), perform, CommandResult, then)
+        result = self._checkpoints.step_then(self._key("run", command), perform, CommandResult, then)
+        self._checkpoints.transcript.note_traffic(result.reached, result.refused)  # for a recalled command
+        return result
 
     def snapshot(self) -> Snapshot:
         checkpoints, taken = self._checkpoints, []

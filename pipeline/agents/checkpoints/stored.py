@@ -44,7 +44,7 @@ class StoredCheckpoints(Checkpoints):
         self.snapshots: set[TrackedSnapshot] = set()
         self.numbers = itertools.count()
         self.added_in = cache(lambda start: {path for path, how in start.changes().items() if how == "added"})
-        self._transcript = transcript
+        self.transcript = transcript
         self._events_kept = self._before_program = 0
         self._began, self._seconds_saving, self._bytes_since_sweep = time.monotonic(), 0.0, 0
 
@@ -85,9 +85,9 @@ class StoredCheckpoints(Checkpoints):
     def recall(self, key: str) -> list[Any]:
         if earlier := self.log.recall(key):
             for event in earlier.value["events"]:
-                self._transcript.add(**event)
+                self.transcript.add(**event)
             self._recall_states()
-        self._events_kept = len(self._transcript.events)
+        self._events_kept = len(self.transcript.events)
         return [earlier.value["value"]] if earlier else []
 
     def keep(self, key: str, value: Any) -> None:
@@ -101,7 +101,7 @@ class StoredCheckpoints(Checkpoints):
         self.log.drop_the_rest()
         self.meter.mark()
         events = [
-            each.model_dump(exclude_defaults=True) for each in self._transcript.events[self._events_kept :]
+            each.model_dump(exclude_defaults=True) for each in self.transcript.events[self._events_kept :]
         ]
         self._events_kept += len(events)
         self.log.add(key, {"value": value, "events": events})

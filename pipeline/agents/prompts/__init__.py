@@ -17,6 +17,7 @@ from probe_resume.pipeline.agents.models.interface import Tool
 from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.runs.prompts import SUFFIX, Templates
+from probe_resume.pipeline.sandbox.network.policy import PUBLIC, Access
 
 _HERE = Path(__file__).parent
 # Release 0.1.0 had these as they are now, and those in format_1/.
@@ -30,7 +31,12 @@ class Prompts:
     """A run's templates. The bundled ones stand in for those that came with a later release."""
 
     def __init__(
-        self, settings: AgentSettings, statement: str, workdir: str, ways_to_test: Sequence[str]
+        self,
+        settings: AgentSettings,
+        statement: str,
+        workdir: str,
+        ways_to_test: Sequence[str],
+        network: Access,
     ) -> None:
         self.environment = _environment(tuple(settings.templates.items()))
         shown = settings.model_dump(exclude={"actor_model", "critic_model", "templates", "prompts"})
@@ -39,6 +45,7 @@ class Prompts:
             "statement": statement,
             "workdir": workdir,
             "ways_to_test": ways_to_test,
+            "hosts": [PUBLIC] if PUBLIC in network.hosts else sorted({*network.hosts, *network.mirrors}),
         }
 
     def render(self, template: str, /, **values: object) -> str:

@@ -21,6 +21,7 @@ from probe_resume.pipeline.runs.prompts import (
     stored_prompts,
 )
 from probe_resume.pipeline.sandbox.interface import CommandResult
+from probe_resume.pipeline.sandbox.network.policy import Access
 
 _TEXT = "text"
 _RESULTS = [CommandResult(_TEXT, 1), CommandResult("", 124, timed_out=True)]
@@ -117,7 +118,7 @@ def check_templates(settings: AgentSettings) -> None:
     bundled = bundled_templates()
     if all(bundled.get(name) == text for name, text in settings.templates.items()):
         return
-    prompts = Prompts(settings, _TEXT, "/testbed", [_TEXT])
+    prompts = Prompts(settings, _TEXT, "/testbed", [_TEXT], Access())
     templates, parsed = {**bundled, **settings.templates}, {}
     for name, text in templates.items():
         with _blaming(name):

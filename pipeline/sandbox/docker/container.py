@@ -38,7 +38,10 @@ class Host:
 
 
 class Container(Resource):
-    """Made but not started. `beside` is a container whose processes this one is to see."""
+    """Made but not started. `beside` is a container whose processes this one is to see.
+
+    With `network_of`, it shares that container's network, which is as empty as its own would be.
+    """
 
     def __init__(
         self,
@@ -49,22 +52,25 @@ class Container(Resource):
         *,
         read_only: bool = False,
         beside: "Container | None" = None,
+        network_of: "Container | None" = None,
     ) -> None:
         self._host = host
         self._api = host.engine.api
         self._one_pause = threading.Lock()
+        own_network = {"NetworkMode": "none", "ExtraHosts": ["sandbox:127.0.0.1"]}
         config = {
             "Image": image.id,
             "Entrypoint": list(argv),
             "Env": [f"{name}={value}" for name, value in (variables or {}).items()],
             "User": "0:0",
             "WorkingDir": "/",
-            "Hostname": "sandbox",
+            "Hostname": "" if network_of else "sandbox",
             "Healthcheck": {"Test": ["NONE"]},
             "OpenStdin": True,
             "StdinOnce": True,  # if we are killed, the shell sees the end of its input
             "Labels": host.lease.labels(),
             "HostConfig": _isolation(host.limits)
+            | ({"NetworkMode": f"container:{network_of.id}"} if network_of else own_network)
             | {"ReadonlyRootfs": read_only, "PidMode": f"container:{beside.id}" if beside else ""},
         }
         with engine_faults("create a container"):
@@ -186,8 +192,6 @@ class Container(Resource):
 def _isolation(limits: SandboxSettings) -> dict[str, Any]:
     memory, disk = limits.max_memory_mb * 2**20, limits.max_disk_mb * 2**20
     return {
-        "NetworkMode": "none",
-        "ExtraHosts": ["sandbox:127.0.0.1"],
         "IpcMode": "private",
         "CapDrop": ["ALL"],
         "CapAdd": _CAPABILITIES.split(),

@@ -1,8 +1,9 @@
 """A running container, and the images that are its snapshots."""
 
 import signal
+import socket
 import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
@@ -16,6 +17,7 @@ from probe_resume.pipeline.sandbox.docker.image_cache import Image
 from probe_resume.pipeline.sandbox.docker.layers import stored_layers
 from probe_resume.pipeline.sandbox.docker.listing import Listing
 from probe_resume.pipeline.sandbox.docker.reading import Reader
+from probe_resume.pipeline.sandbox.docker.relay import Relay
 from probe_resume.pipeline.sandbox.docker.writing import Edits, plan_edits
 from probe_resume.pipeline.sandbox.interface import (
     Change,
@@ -136,6 +138,10 @@ class DockerSandbox(Sandbox):
             listing = Listing(self._root.host, self._root.image, self.container)
         versions = listing.versions_since(self._root.listing())
         return {path: version for path, version in versions.items() if not is_within(path, skipped)}
+
+    def listen(self, port: int, accept: Callable[[socket.socket], None]) -> None:
+        with self._blaming_the_end():
+            self._held.enter_context(Relay(self._root.host, self._root.image, self.container, port, accept))
 
     def processes(self) -> list[str]:
         with self._blaming_the_end():

@@ -3,10 +3,11 @@
 import json
 import os
 import signal
+import socket
 import stat
 import subprocess
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from probe_resume.pipeline.sandbox.layers.snapshot import LayeredSnapshot
 from probe_resume.pipeline.sandbox.layers.stack import LayerStack
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.local import bubblewrap, processes
+from probe_resume.pipeline.sandbox.local.listener import Listener
 from probe_resume.pipeline.sandbox.local.watchdog import RESERVE_BYTES, Watchdog, free_disk
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.sandbox.shell.channel import PipeChannel
@@ -166,6 +168,9 @@ class LocalSandbox(Sandbox):
                     check_path(path)
                 return versions
         return super().file_versions(skipped)
+
+    def listen(self, port: int, accept: Callable[[socket.socket], None]) -> None:
+        self._descriptors.enter_context(Listener(self.tree, port, accept))
 
     def processes(self) -> list[str]:
         return processes.command_lines(self.tree.everyone()[1:])
