@@ -109,7 +109,7 @@ class TrialContext:
             raise GaveUp("size_cap")
         model, key = self.models[agent], step_key(f"reply to {agent}", question)
         reply = self.checkpoints.step(key, lambda: model.reply(messages, tools, self.meter, agent), Reply)
-        self.transcript.add(agent, "reply", reply.message.text, usage=reply.usage)
+        self.transcript.add_reply(agent, messages, tools, reply.message, reply.usage)
         self.transcript.characters += sum(
             len(call.name) + len(call.arguments) for call in reply.message.calls
         )

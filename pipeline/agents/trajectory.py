@@ -15,7 +15,7 @@ _OUR_TAGS = re.compile(r"<(?=\s*/?\s*(?:trajectory|check_results|lost_processes|
 def trajectory_of(events: Iterable[Event]) -> list[Event]:
     """What the actor said, ran and claimed, and the feedback that it got."""
     return [
-        event
+        event.model_copy(update={"exchange": None})  # with the actor's prompts and reasoning
         for event in events
         if event.verdict == "reject" or (event.agent == "actor" and event.kind not in ("prompt", "note"))
     ]

@@ -5,8 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.core.records import Agent, Event
+from probe_resume.pipeline.agents.models.interface import Message, Tool
+from probe_resume.pipeline.core.exchanges import ChatCall, ChatMessage, Exchange, Exchanges
+from probe_resume.pipeline.core.records import Agent, Event, Usage
 from probe_resume.pipeline.core.text import storable
+
+# For an agent that sends something new and long every time. It goes on, with its requests unrecorded.
+MAX_EXCHANGE_CHARACTERS = 200_000_000
 
 
 class Transcript:
@@ -15,6 +20,7 @@ class Transcript:
         self.round = 1
         self.turn: Agent = "actor"  # the critic's during a probe
         self.characters = 0  # all that the trial has produced
+        self._exchanges, self._exchange_characters = Exchanges(), 0
         self._path = path
         self._meter = meter
         path.write_bytes(b"")
@@ -40,6 +46,37 @@ class Transcript:
         event = Event.model_validate({k: storable(v) if isinstance(v, str) else v for k, v in given.items()})
         line = event.model_dump_json(exclude_defaults=True)
         self.events.append(event)
-        self.characters += len(line)
+        size = (
+            len(event.model_dump_json(exclude_defaults=True, exclude={"exchange"}))
+            if event.exchange
+            else len(line)
+        )
+        self.characters += size
+        self._exchange_characters += len(line) - size
+        if event.exchange:
+            self._exchanges.add(event.exchange)
         with self._path.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
+
+    def add_reply(
+        self, agent: Agent, request: Sequence[Message], tools: Sequence[Tool], said: Message, usage: Usage
+    ) -> None:
+        stored = None
+        if request and self._exchange_characters < MAX_EXCHANGE_CHARACTERS:
+            definitions = [tool.model_dump() for tool in tools]
+            stored = self._exchanges.to_store(Exchange(list(map(_kept, request)), definitions, _kept(said)))
+        self.add(agent, "reply", said.text, usage=usage, exchange=stored)
+
+
+def _kept(message: Message) -> ChatMessage:
+    """Without `native`, which is signed or encrypted for one provider."""
+    return ChatMessage(
+        role=message.role,
+        text=storable(message.text),
+        reasoning=storable(message.reasoning),
+        calls=tuple(
+            ChatCall(id=storable(x.id), name=storable(x.name), arguments=storable(x.arguments))
+            for x in message.calls
+        ),
+        call_id=message.call_id and storable(message.call_id),
+    )

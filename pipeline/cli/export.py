@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from probe_resume.pipeline.cli import options
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.text import count, visible
 
 
@@ -18,10 +19,26 @@ def export(
             parser=options.path, metavar="DIR", help="Where to write. An earlier export there is replaced."
         ),
     ],
+    chat: Annotated[
+        bool, Option("--chat", help="Write only the agents' conversations, for fine-tuning.")
+    ] = False,
+    resolved_only: Annotated[
+        bool,
+        Option("--resolved-only", help="With --chat: only resolved trials, and actors whose claim passed."),
+    ] = False,
+    right_verdicts_only: Annotated[
+        bool,
+        Option("--right-verdicts-only", help="With --chat: only critics that the hidden tests agree with."),
+    ] = False,
 ) -> None:
     """Write SWE-bench predictions and reports, ATIF trajectories, and checks that the hidden tests lack."""
     from probe_resume.pipeline.export.run import export_run
 
+    if chat:
+        _export_chat(run, out, resolved_only, right_verdicts_only)
+        return
+    if resolved_only or right_verdicts_only:
+        raise InputError("--resolved-only and --right-verdicts-only choose among conversations. Add --chat.")
     exported = export_run(run, out)
     for group, summary in exported.summaries.items():
         label = " Scripted replies: this measures no model." if summary.scripted else ""
@@ -32,3 +49,23 @@ def export(
     if exported.checks:
         print(f"{count(len(exported.checks), 'check')} caught what the hidden tests missed; see checks/.")
     print(visible(f"Wrote predictions, reports and {exported.trajectories} trajectories to {out}"))
+
+
+def _export_chat(run: Path, out: Path, resolved_only: bool, right_verdicts_only: bool) -> None:
+    from probe_resume.pipeline.export.chat import ChatFilter
+    from probe_resume.pipeline.export.run import export_chat
+
+    exported = export_chat(run, out, ChatFilter(resolved_only, right_verdicts_only))
+    for agent, number in sorted(exported.conversations.items()):
+        print(visible(f"Wrote {count(number, 'conversation')} to {out / 'chat' / agent}.jsonl"))
+    if not exported.conversations:
+        print("No conversation passes the filters.")
+    notes = {
+        "The replies were scripted, so they come from no model.": exported.scripted,
+        f"No conversation with a model is recorded for {count(exported.trials_without, 'trial')}.": (
+            exported.trials_without
+        ),
+        f"Pieced together from an older record, so not exact: {exported.inexact}.": exported.inexact,
+    }
+    for note in filter(notes.get, notes):
+        print(f"Note: {note}", file=sys.stderr)

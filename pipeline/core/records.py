@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from probe_resume.pipeline.core.exchanges import StoredExchange
+
 FORMAT = 2
 NO_PREDICTION = "no_prediction"
 RUN_LOCK = ".probe-resume.lock"  # the first file in a run folder
@@ -69,6 +71,7 @@ class Event(Record):
     seconds: float  # on the trial's clock
     text: str = ""  # for a command, its output
     usage: Usage | None = None  # reply
+    exchange: StoredExchange | None = None  # reply: all that the model read and wrote
     tool: str | None = None  # command: "bash", or another tool's name
     command: str | None = None  # for tools other than bash, the arguments as JSON
     fork: Literal["candidate", "initial"] | None = None

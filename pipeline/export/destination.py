@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -42,22 +42,23 @@ def append(path: Path, data: bytes) -> None:
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A folder to write in. Its files reach `out` only if all of them could be written."""
+def staged(out: Path, parts: Collection[str]) -> Iterator[Path]:
+    """A folder to write `parts` in. Its files reach `out` only if all of them could be written."""
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".exporting-", dir=out) as folder:
         yield Path(folder)
-        _publish(Path(folder), out)
+        _publish(Path(folder), out, parts)
 
 
-def _publish(stage: Path, out: Path) -> None:
-    new, present = _files(stage), _files(out)
-    old = _listed(out / INDEX) & present
+def _publish(stage: Path, out: Path, parts: Collection[str]) -> None:
+    new, present = _files(stage, parts), _files(out, parts)
+    listed = _listed(out / INDEX)
+    old, others = listed & present, {name for name in listed if name.partition("/")[0] not in parts}
     if in_the_way := sorted(new & (present - old)):
         raise InputError(f"{out / in_the_way[0]} was not written by an export. Move it, or change --out.")
 
     def record(names: set[str]) -> None:
-        write_json(stage / INDEX, sorted(names))
+        write_json(stage / INDEX, sorted(names | others))
         (stage / INDEX).replace(out / INDEX)
 
     record(old | new)  # so that an export which is interrupted here can be repeated
@@ -71,12 +72,8 @@ def _publish(stage: Path, out: Path) -> None:
     record(new)
 
 
-def _files(root: Path) -> set[str]:
-    paths = (
-        path
-        for part in ("predictions", "reports", "trajectories", "checks")
-        for path in (root / part).rglob("*")
-    )
+def _files(root: Path, parts: Collection[str]) -> set[str]:
+    paths = (path for part in parts for path in (root / part).rglob("*"))
     return {path.relative_to(root).as_posix() for path in paths if not path.is_dir()}
 
 

@@ -2,14 +2,19 @@
 
 import json
 import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.plain import digest
-from probe_resume.pipeline.core.records import NO_PREDICTION, Result
+from probe_resume.pipeline.core.records import NO_PREDICTION, Event, Result
 from probe_resume.pipeline.export import atif, swebench
+from probe_resume.pipeline.export.chat import ChatFilter, chat_lines
 from probe_resume.pipeline.export.destination import FileNames, append, staged, write_json
+from probe_resume.pipeline.export.turns import Turn, turns_of
 from probe_resume.pipeline.runs.manifest import manifest_beside
 from probe_resume.pipeline.runs.results import read_results, results_file
 from probe_resume.pipeline.runs.trial_folder import ClaimFiles, TrialFolder, is_stored
@@ -22,35 +27,92 @@ class Exported:
     checks: set[str] = field(default_factory=set)  # their files
 
 
-def export_run(run: Path, out: Path) -> Exported:
-    file = results_file(run)
-    results = sorted(read_results(file), key=lambda result: (result.model, result.trial, result.instance_id))
-    if not results:
-        raise InputError(f"{file} holds no results yet.")
-    manifest = manifest_beside(file)
-    tasks = frozenset(result.instance_id for result in results).union(manifest.tasks if manifest else ())
-    critic = manifest.settings.get("critic_model") if manifest else None
+@dataclass
+class ExportedChat:
+    conversations: Counter[str] = field(default_factory=Counter)  # by agent
+    inexact: int = 0
+    trials_without: int = 0  # scored, with nothing to export whatever the filter
+    scripted: bool = False
+
+
+class _Run:
+    def __init__(self, path: Path) -> None:
+        file = results_file(path)
+        self.path, self.manifest = file.parent, manifest_beside(file)
+        self.results = sorted(read_results(file), key=lambda each: (each.model, each.trial, each.instance_id))
+        if not self.results:
+            raise InputError(f"{file} holds no results yet.")
+        critic = self.manifest.settings.get("critic_model") if self.manifest else None
+        self.critic_model = str(critic) if critic else None
+
+
+def export_run(path: Path, out: Path) -> Exported:
+    run = _Run(path)
+    tasks = frozenset(each.instance_id for each in run.results).union(
+        run.manifest.tasks if run.manifest else ()
+    )
     exported, model_files, task_files = Exported(), FileNames(), FileNames()
+    with _writing(out, "predictions", "reports", "trajectories", "checks") as stage:
+        for result in run.results:
+            folder = TrialFolder.of(run.path, result)
+            group = f"{model_files[swebench.model_name(result)]}.trial-{result.trial}"
+            task = task_files[result.instance_id]
+            summary = exported.summaries.setdefault(group, swebench.Summary(tasks))
+            summary.scripted |= result.scripted
+            predictions = stage / f"predictions/{group}.jsonl"
+            _export_patch(result, folder, summary, predictions, stage / "reports" / group / task)
+            _export_checks(result, stage, task, exported.checks)
+            events, turns = _transcript(folder)
+            if events:
+                document = atif.trajectory(result, events, turns, run.critic_model)
+                write_json(stage / "trajectories" / group / f"{task}.json", document)
+                exported.trajectories += 1
+        for group, summary in exported.summaries.items():
+            write_json(stage / f"reports/{group}.json", summary.report())
+    return exported
+
+
+def export_chat(path: Path, out: Path, only: ChatFilter) -> ExportedChat:
+    """Of the scored trials. It writes nothing else, since reports and logs hold the hidden tests."""
+    if out.suffix == ".jsonl" and not out.is_dir():
+        raise InputError(f"--out names a folder, which gets chat/actor.jsonl and chat/critic.jsonl: {out}")
+    run, exported = _Run(path), ExportedChat()
+    scored = [each for each in run.results if each.outcome in ("resolved", "unresolved")]
+    with _writing(out, "chat") as stage:
+        for result in scored:
+            events, turns = _transcript(TrialFolder.of(run.path, result))
+            if not events and result.actor_usage and result.actor_usage.replies:
+                raise _incomplete(result, "transcript")
+            exported.trials_without += not any(chat_lines(result, events, turns, None, ChatFilter()))
+            exported.scripted |= result.scripted
+            for line in chat_lines(result, events, turns, run.critic_model, only):
+                append(stage / f"chat/{line['agent']}.jsonl", json.dumps(line).encode() + b"\n")
+                exported.conversations[str(line["agent"])] += 1
+                exported.inexact += not line["exact"]
+        if exported.trials_without == len(scored):
+            raise InputError(f"No scored trial of {run.path} has a recorded conversation with a model.")
+    return exported
+
+
+@contextmanager
+def _writing(out: Path, *parts: str) -> Iterator[Path]:
     try:
-        with staged(out) as stage:
-            for result in results:
-                folder = TrialFolder.of(file.parent, result)
-                group = f"{model_files[swebench.model_name(result)]}.trial-{result.trial}"
-                task = task_files[result.instance_id]
-                summary = exported.summaries.setdefault(group, swebench.Summary(tasks))
-                summary.scripted |= result.scripted
-                predictions = stage / f"predictions/{group}.jsonl"
-                _export_patch(result, folder, summary, predictions, stage / "reports" / group / task)
-                _export_checks(result, stage, task, exported.checks)
-                if folder and (events := list(folder.events())):
-                    document = atif.trajectory(result, events, str(critic) if critic else None)
-                    write_json(stage / "trajectories" / group / f"{task}.json", document)
-                    exported.trajectories += 1
-            for group, summary in exported.summaries.items():
-                write_json(stage / f"reports/{group}.json", summary.report())
+        with staged(out, parts) as stage:
+            yield stage
     except OSError as error:
         raise InputError(f"Cannot export to {out}: {error.filename or out}: {error.strerror}.") from None
-    return exported
+
+
+def _transcript(folder: TrialFolder | None) -> tuple[list[Event], dict[int, Turn]]:
+    if not folder:
+        return [], {}
+    events = list(folder.events())
+    try:
+        return events, turns_of(events)
+    except IndexError:
+        raise InputError(
+            f"{folder.transcript} is damaged: a request refers to a line that is missing."
+        ) from None
 
 
 def _export_patch(

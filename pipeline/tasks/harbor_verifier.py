@@ -15,6 +15,7 @@ from probe_resume.pipeline.tasks.harbor_config import HarborConfig
 
 _FROM = re.compile(rb"^([ \t]*FROM[ \t]+(?:--\S+[ \t]+)*)(\w[\w./:@-]*)(?=\s|$)", re.I | re.M)
 _STAGE = re.compile(rb"^[ \t]*FROM[ \t].*[ \t]AS[ \t]+(\S+)", re.I | re.M)
+_NO_EFFECT = re.compile(r"\s*(?:#.*|(?:CMD|ENTRYPOINT|LABEL)\s[^\\]*)?", re.I)
 _PLAIN_WORD = re.compile(r"[\w./:@+][\w./:@+-]*")
 
 
@@ -100,7 +101,7 @@ def _artifacts(config: HarborConfig) -> Iterator[Artifact]:
 def _image_and_copies(tests: Mapping[str, bytes]) -> tuple[str, dict[str, str]] | None:
     """Of a Dockerfile that only copies files into an image, as DeepSWE's do. It needs no build or engine."""
     text = tests["Dockerfile"].decode("utf-8-sig", errors="replace")
-    lines = [line.split() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    lines = [line.split() for line in text.splitlines() if not _NO_EFFECT.fullmatch(line)]
     if ".dockerignore" in tests or not all(_PLAIN_WORD.fullmatch(word) for line in lines for word in line):
         return None
     image, copies = None, {}

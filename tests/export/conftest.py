@@ -5,7 +5,7 @@ from textwrap import indent
 
 import pytest
 
-from probe_resume.pipeline.agents.models.scripted import Refuse, Say, ScriptedServer
+from probe_resume.pipeline.agents.models.scripted import Refuse, Say, ScriptedServer, Think
 from support.arms import ACCEPT, SUBMIT, bash, reject
 from support.shop import MEND, MENDED, shop_row, write_tasks
 
@@ -16,7 +16,12 @@ import os
 if os.path.exists("/opt/mended"):
 {indent(MENDED, "    ")}END"""
 ACTOR = {
-    "rescued": [[Say("Let me look."), bash("cat shop.py")], SUBMIT, bash(MEND), SUBMIT],
+    "rescued": [
+        [Think("Where is it?"), Say("Let me look."), bash("cat shop.py")],
+        SUBMIT,
+        bash(MEND),
+        SUBMIT,
+    ],
     "outside": [bash(OUTSIDE), SUBMIT],
     "refused": [Refuse("No.")],
 }

@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 from types import SimpleNamespace
 
 import pytest
 
+from probe_resume.pipeline.export.chat import ChatFilter
+from probe_resume.pipeline.export.run import export_chat, export_run
 from support.shop import shop_row
 
 GROUP = "org__actor.trial-0"
@@ -21,6 +24,46 @@ for path in sys.argv[1:]:
 
 def read(path):
     return json.loads(path.read_text())
+
+
+@pytest.fixture(scope="module")
+def chat(cli, agent_run, tmp_path_factory):
+    out = tmp_path_factory.mktemp("chat")
+    done = cli("export", agent_run, "--chat", "--out", out)
+    assert done.returncode == 0, done.stderr
+    assert {path.name for path in out.iterdir()} == {"chat", "exported-files.json"}
+    return {path.stem: path.read_text() for path in (out / "chat").iterdir()}
+
+
+def test_hidden_tests_are_in_no_conversation_or_trajectory(agent_run, exported, chat, tmp_path):
+    canary = "test_five_at_three"
+    assert canary in (exported / "reports" / GROUP / "rescued/test_output.txt").read_text()
+    run = shutil.copytree(agent_run, tmp_path / "run")
+    check = {"requirement": "r", "script": "s", "on_claim": {"exit_code": 1}}
+    check["on_reference"] = {"exit_code": 0, "output": canary}
+    told = {"detail": canary, "unstated": [canary], "unrecorded": [canary]}
+    lines = [json.loads(line) | told for line in (run / "results.jsonl").read_text().splitlines()]
+    for claim in (claim for line in lines for claim in line["claims"]):
+        claim["checks"] = [check]
+    (run / "results.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    export_run(run, out := tmp_path / "out")
+    export_chat(run, out, ChatFilter())
+    files = [*out.glob("chat/*"), *out.glob("trajectories/*/*")]
+    assert len(files) == 5
+    assert [file for file in files if canary in file.read_text()] == []
+
+
+def test_conversations_carry_their_outcome_and_can_be_filtered(cli, agent_run, chat, tmp_path):
+    def about(text):
+        names = ("instance_id", "outcome", "claim", "resolved", "verdict")
+        return [tuple(map(json.loads(line).get, names)) for line in text.splitlines()]
+
+    good = [("outside", "resolved", 1, True, "accept"), ("rescued", "resolved", 2, True, "accept")]
+    assert about(chat["actor"]) == [good[0], ("refused", "unresolved", None, None, None), good[1]]
+    assert about(chat["critic"]) == [good[0], ("rescued", "resolved", 1, False, "reject"), good[1]]
+    assert cli("export", agent_run, "--chat", "--resolved-only", "--out", tmp_path).returncode == 0
+    assert about((tmp_path / "chat/actor.jsonl").read_text()) == good
+    assert "Add --chat" in cli("export", agent_run, "--resolved-only", "--out", tmp_path).stderr
 
 
 def test_the_official_code_draws_the_same_reports_from_our_files(exported, tmp_path, monkeypatch):
@@ -52,7 +95,7 @@ def test_the_official_code_draws_the_same_reports_from_our_files(exported, tmp_p
     assert (ours["resolved_ids"], ours["empty_patch_ids"]) == (["rescued"], ["refused"])
 
 
-def test_each_critic_round_is_a_sub_agent(exported, results):
+def test_each_critic_round_is_a_sub_agent(exported, results, chat):
     actor = read(exported / "trajectories" / GROUP / "rescued.json")
 
     def calls(document):
@@ -61,7 +104,11 @@ def test_each_critic_round_is_a_sub_agent(exported, results):
     assert calls(actor) == ["bash", "submit", "bash", "submit"]
     assert [step["source"] for step in actor["steps"][:3]] == ["system", "user", "agent"]
     assert actor["steps"][2]["message"] == "Let me look."
-    assert "unit_price + units" in actor["steps"][2]["observation"]["results"][0]["content"]
+    assert actor["steps"][2]["reasoning_content"] == "Where is it?"
+    read_next = next(x for x in map(json.loads, chat["actor"].splitlines()) if x["instance_id"] == "rescued")
+    assert actor["steps"][2]["observation"]["results"][0]["content"] == read_next["messages"][3]["content"]
+    assert "unit_price + units" in read_next["messages"][3]["content"]
+    assert actor["agent"]["tool_definitions"] == read_next["tools"]
     assert any(step["source"] == "user" and "Still 7." in step["message"] for step in actor["steps"])
 
     critics = actor["subagent_trajectories"]

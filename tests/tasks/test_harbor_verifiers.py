@@ -24,7 +24,7 @@ def load(folder, toml, files=None, **options):
     [
         (SEPARATE, None, ("task", None, IN_PLACE)),
         ("[verifier.environment]\ndocker_image = 'own:1'", COPYING, ("image", "own:1", {})),
-        (SEPARATE, COPYING, ("image", "shop:1", IN_PLACE)),
+        (SEPARATE, COPYING + 'CMD ["/bin/bash"]', ("image", "shop:1", IN_PLACE)),
         (SEPARATE, "\ufeff" + COPYING.replace("\n", "\r\n"), ("image", "shop:1", IN_PLACE)),
         (SEPARATE, "from shop:1\ncopy test.sh /tests/", ("image", "shop:1", IN_PLACE)),
         *(

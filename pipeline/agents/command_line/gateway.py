@@ -13,8 +13,9 @@ from itertools import dropwhile
 from pydantic import ValidationError
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.command_line.recorder import Recorder, is_from_model
+from probe_resume.pipeline.agents.command_line.recorder import Recorder
 from probe_resume.pipeline.agents.command_line.relay import GREETING, MAX_REQUEST_BYTES
+from probe_resume.pipeline.agents.command_line.request import is_from_model
 from probe_resume.pipeline.agents.command_line.screening import Forbidden, screen
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models import wire
@@ -129,9 +130,7 @@ class Gateway:
         if screened.dropped:
             self._note(f"The gateway left out of a request: {', '.join(sorted(screened.dropped))}.")
         answer = self._forward(api, screened.body)
-        items = screened.body[APIS[api].conversation]
-        system = screened.body.get("system") or screened.body.get("instructions")
-        self._recorder.saw([{"role": "system", "content": system}, *items] if system else items, answer.reply)
+        self._recorder.saw(screened.body, screened.body[APIS[api].conversation], answer.reply)
         if answer.reply.refused:
             raise GaveUp("refused")
         if not answer.streamed:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
 
+from probe_resume.pipeline.agents.command_line.request import call_in, is_from_model, messages_in, tools_in
 from probe_resume.pipeline.agents.models import wire
 from probe_resume.pipeline.agents.models.interface import Reply, ToolCall
 from probe_resume.pipeline.agents.models.wire import Json
@@ -27,8 +28,10 @@ class Recorder:
     def unanswered(self) -> list[Json]:
         return [call.model_dump() for call in self._unanswered.values()]
 
-    def saw(self, items: list[Json], reply: Reply) -> None:
-        """Record what is new in a request's conversation, and then the reply to it."""
+    def saw(self, body: Json, items: list[Json], reply: Reply) -> None:
+        """Record what is new in a request's conversation, which is `items`, and then the reply to it."""
+        if system := body.get("system") or body.get("instructions"):
+            items = [{"role": "system", "content": system}, *items]
         new = list(takewhile(lambda item: not is_from_model(item), reversed(items)))[::-1]
         is_opening = self.last_words is None or len(new) == len(items)
         new = [part for item in new for part in _apart(item)]
@@ -42,10 +45,15 @@ class Recorder:
                     self._transcript.add("actor", "prompt", clip(text, _LONGEST_PROMPT))
             elif text:  # an agent without tools tells its model in a user's message what happened
                 self._ran(ToolCall(id="", name="observation", arguments="{}"), text)
-        self._transcript.add("actor", "reply", reply.message.text, usage=reply.usage)
+        calls = (*reply.message.calls, *_free_form_calls(reply))
+        request, tools = [], []
+        with suppress(*wire.MALFORMED):  # a lenient server took it, and it is no reason to end a trial
+            request, tools = messages_in(items), list(tools_in([body, *items]))
+        said = reply.message.model_copy(update={"calls": calls})
+        self._transcript.add_reply("actor", request, tools, said, reply.usage)
         self.last_words = reply.message.text
         # Earlier calls stay open, since sub-agents take turns on one gateway.
-        for call in (*reply.message.calls, *_free_form_calls(reply)):
+        for call in calls:
             if same_id := self._unanswered.pop(call.id, None):
                 self._ran(same_id, "")
             self._unanswered[call.id] = call
@@ -66,10 +74,6 @@ class Recorder:
         )
 
 
-def is_from_model(item: Json) -> bool:
-    return item.get("role") == "assistant" or str(item.get("type")).endswith(("_call", "reasoning"))
-
-
 def _apart(item: Json) -> list[Json]:
     """The Messages API puts tools' results inside a user's message."""
     content = item.get("content")
@@ -84,13 +88,7 @@ def _apart(item: Json) -> list[Json]:
 def _free_form_calls(reply: Reply) -> list[ToolCall]:
     """The Responses API's calls other than functions, such as a patch."""
     return [
-        ToolCall(
-            id=str(item["call_id"]),
-            name=str(item.get("name") or item.get("type")),
-            arguments=wire.dump(
-                {name: item[name] for name in ("input", "arguments", "action", "operation") if name in item}
-            ),
-        )
+        call_in(item)
         for item in reply.message.native
         if "call_id" in item and item.get("type") != "function_call"
     ]
