@@ -78,7 +78,7 @@ def _no_target(fixed: _Results, key: ListedTests) -> Ungradable:
     words = set(re.findall(r"\w+", key.test_patch.decode(errors="replace")))
     touched = {x for x in fixed.statuses if words.intersection(re.findall(r"\w+", x.partition("[")[0])[-1:])}
     failed, skipped = ([x for x in fixed.having(status) if x in touched] for status in ("failed", "skipped"))
-    reasons = list(dict.fromkeys(re.findall(r"(?m)^SKIP\w* \[\d+\] (.*)", fixed.log)))
+    reasons = list(dict.fromkeys(re.findall(r"(?m)^SKIP\w* \[\d+\] (.*?)\.?$", fixed.log)))
     none_passed = not fixed.having("passed")
     if not failed and (skipped or (none_passed and reasons and not fixed.having("failed"))):
         detail = f"These are skipped: {some(skipped or ['all of them'])} {some(reasons) if reasons else ''}"

@@ -1,5 +1,6 @@
 """Git on the host: mirrors in the cache, and work trees that hold nothing after their start."""
 
+import logging
 import os
 import posixpath
 import re
@@ -34,6 +35,9 @@ _NO_USER_SETTINGS = {
 # Parts of a history end this many first parents apart, so that nearby commits have the same parts.
 _STRIDES = (4096, 256, 16)
 _SHARED_REF = "refs/shared"
+_SHORT_HISTORY = 200
+
+log = logging.getLogger(__name__)
 
 
 class HistoryPart(NamedTuple):
@@ -87,16 +91,15 @@ def shared_history(source: GitSource, cache: Path) -> list[HistoryPart]:
     def pack(revisions: str, folder: Path) -> None:
         folder.mkdir()
         command = ["git", f"--git-dir={mirror}", "pack-objects", "-q", "--revs", "--delta-base-offset"]
-        done = subprocess.run([*command, folder / "pack"], input=revisions, capture_output=True, text=True)
-        if done.returncode:
-            raise HarnessFault(_incomplete(source, done.stderr))
+        subprocess.run([*command, folder / "pack"], input=revisions.encode(), capture_output=True, check=True)
         _settle(folder)
 
     spans = [f"{tip}\n" + f"^{before}\n" * bool(before) for before, tip in pairwise(["", *tips])]
-    return [
-        HistoryPart(tip, cached(cache / "histories" / digest(span), partial(pack, span)))
-        for tip, span in zip(tips, spans, strict=True)
-    ]
+    try:
+        packs = [cached(cache / "histories" / digest(span), partial(pack, span)) for span in spans]
+    except subprocess.CalledProcessError:  # it lacks old files, which `check_out` copes with
+        return []
+    return list(map(HistoryPart, tips, packs))
 
 
 def check_out(source: GitSource, cache: Path, target: Path, without: Sequence[HistoryPart] = ()) -> None:
@@ -112,11 +115,7 @@ def check_out(source: GitSource, cache: Path, target: Path, without: Sequence[Hi
         link.symlink_to(pack.absolute())
     if without:
         git.update_ref(_SHARED_REF, without[-1].tip)  # tells the fetch what it need not bring
-    try:
-        options = ("--quiet", "--no-write-fetch-head", "--update-head-ok", "--update-shallow")
-        git.fetch(*options, mirror, f"{commit}:main")
-    except GitCommandError as error:
-        raise HarnessFault(_incomplete(source, error.stderr)) from error
+    _fetch(git, mirror, commit, source.git)
     git.update_ref("-d", _SHARED_REF)
     git.reset("--quiet", "--hard")
     for path, submodule in _submodules(git, source.git):
@@ -140,8 +139,21 @@ def _mirror_of(url: str, cache: Path) -> Path:
     return cache.absolute() / "mirrors" / f"{digest(url)}.git"
 
 
-def _incomplete(source: GitSource, complaint: str) -> str:
-    return f"{source.git} could not be read. If it is a partial clone, give its remote's URL. {complaint}"
+def _fetch(git: Git, mirror: Path, commit: str, origin: str) -> None:
+    """With less history where the mirror lacks old files, as that of a partial clone does."""
+    options = ("--quiet", "--no-write-fetch-head", "--update-head-ok", "--update-shallow")
+    for depth in (None, _SHORT_HISTORY, 1):
+        try:
+            git.fetch(*options, mirror, f"{commit}:main", depth=depth)
+        except GitCommandError as error:
+            complaint = error.stderr
+            continue
+        if depth:
+            log.warning("%s lacks old files, so %.10s gets a history of depth %d.", origin, commit, depth)
+        return
+    raise HarnessFault(
+        f"{origin} could not be read. If it is a partial clone, give its remote's URL.{complaint}"
+    )
 
 
 def _submodules(git: Git, origin: str) -> Iterator[tuple[str, GitSource]]:

@@ -66,7 +66,8 @@ def _in_diff(diff: bytes, is_test: bool) -> Iterator[Addition]:
 @dataclass(frozen=True)
 class Holder:
     place: Place
-    share: float  # of the addition's distinctive lines
+    lines: int  # of the addition's distinctive ones
+    share: float  # of those
     likeness: float  # the share of the file's lines at the start that it has too
 
 
@@ -102,4 +103,4 @@ def holders(
             enough = _SHARE_OF_A_QUOTE if addition.path else 1
             gives_away = share >= enough and sum(map(len, found)) >= _SHORTEST_QUOTE
         if gives_away:
-            yield Holder(place, share, likeness)
+            yield Holder(place, len(found), share, likeness)

@@ -19,10 +19,12 @@ from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.line_index import Contents, LineIndex, Place, squeezed
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot, TooLarge
-from probe_resume.pipeline.tasks.answer_lines import Addition, additions, holders, is_test_code
+from probe_resume.pipeline.tasks.answer_lines import Addition, Holder, additions, holders, is_test_code
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
-_VERSION = 2  # of the rules, since results are cached
+# Another project may share a small part of a large change, such as a file from the same template.
+_MATERIAL_SHARE = 0.1
+_VERSION = 3  # of the rules, since results are cached
 _SHORTEST_COPY = 40  # characters, without spaces
 _SECONDS = 600
 
@@ -107,12 +109,15 @@ class _Search:
         self._told = statement + "\n" + b"\n".join(solution).decode(errors="replace")
 
     def leaks(self) -> Iterator[Leak]:
-        for addition in self._additions:
-            is_given = self._is_in_repository if addition.path else self._is_to_be_worked_on
-            start = self._read(self._in_repository(addition.path)) if addition.path else b""
-            for holder in holders(addition, start or b"", self._statement, self._contents, is_given):
-                if self._read(holder.place.path) is not None:
-                    yield Leak(str(holder.place), *self._copy_around(holder.place, addition))
+        for is_test in (False, True):
+            found = {each: self._holders(each) for each in self._additions if each.is_test == is_test}
+            held = sum(max((x.lines for x in holding), default=0) for holding in found.values())
+            is_material = held >= _MATERIAL_SHARE * sum(len(each.added) for each in found if each.path)
+            for addition, holding in found.items():
+                same_file = "/" + re.sub("^(?:src|lib)/", "", addition.path)
+                for place in (holder.place for holder in holding):
+                    if is_material or f"/{place.member or place.path}".endswith(same_file):
+                        yield Leak(str(place), *self._copy_around(place, addition))
         for text, even_if_given in self._key_files():
             for place in self._contents.holding(
                 [whole] if len(whole := squeezed(text)) >= _SHORTEST_COPY else []
@@ -122,6 +127,12 @@ class _Search:
                 )
                 if not is_meant and self._read(place.path) is not None:
                     yield Leak(str(place), place.path, is_committed=place.path in self._committed)
+
+    def _holders(self, addition: Addition) -> list[Holder]:
+        is_given = self._is_in_repository if addition.path else self._is_to_be_worked_on
+        start = self._read(self._in_repository(addition.path)) if addition.path else b""
+        found = holders(addition, start or b"", self._statement, self._contents, is_given)
+        return [holder for holder in found if self._read(holder.place.path) is not None]
 
     def _key_files(self) -> Iterator[tuple[bytes, bool]]:
         """Those whose copies count, and whether they do even among the files to be worked on."""

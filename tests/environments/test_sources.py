@@ -146,3 +146,10 @@ def test_tasks_of_one_repository_share_its_history_and_see_only_their_own(any_ba
         with any_backend.base(environment) as state, state.fork() as sandbox:
             seen = sandbox.shell.run(command, 60).output
         assert seen == f"n{number}\n{number + 2}\n{number + 2}\nnote-{number}\n"
+
+
+def test_a_repository_that_lacks_old_files_gives_a_short_history(inside, history):
+    repository, _ = history
+    blob = subprocess.check_output(["git", "rev-parse", "v1:shop.py"], cwd=repository, text=True).strip()
+    (repository / ".git/objects" / blob[:2] / blob[2:]).unlink()
+    assert inside(GitSource(git=str(repository), commit="v2"), "git log --format=%s") == "canary\n"

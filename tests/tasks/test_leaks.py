@@ -19,6 +19,7 @@ from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.tasks.leaks import find_leaks
+from probe_resume.pipeline.tasks.load import load_tasks
 from support.lookalike_files import HIDDEN_TEST, REFERENCE
 from support.lookalikes import FORMATS
 from support.shop import BROKEN, MENDED, patch, shop_row, write_tasks
@@ -170,3 +171,13 @@ def test_a_later_release_that_a_tool_needs_gives_way_to_the_projects_own(tmp_pat
     write_files(tmp_path / "shop", files)
     with probe_resume.open_task(tasks, "shop", cache=cache) as task:
         assert dict(task.initial.read(["/opt/tool/till/sums.py"])).popitem()[1].data == BROKEN.encode()
+
+
+def test_another_project_may_share_a_small_part_of_a_large_change(backend, initial, tmp_path, cache):
+    shared = "".join(f"print('the same line of a template, number {n}')\n" for n in range(3))
+    own = "".join(f"RATE_NUMBER_{n} = {n}\n" for n in range(40))
+    fix = patch("till/debug.py", "", shared) + patch("till/rates.py", "", own)
+    (loaded,) = load_tasks(str(write_tasks(tmp_path, shop_row(patch=fix))))
+    script = f'for x in other till; do mkdir /opt/$x; printf "{shared}" >/opt/$x/debug.py; done'
+    with backend.derive(initial, script, 60) as state:
+        assert [leak.where for leak in find_leaks(loaded.key, "", state, cache)] == ["/opt/till/debug.py"]
