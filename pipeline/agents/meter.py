@@ -99,8 +99,8 @@ class Meter:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Stop the clock for a wait that is not the agents' doing."""
-        began = self._clock()
+        before = self.seconds  # rather than the wait's length, so that pauses can nest
         try:
             yield
         finally:
-            self._started += self._clock() - began
+            self._started = self._clock() - before

@@ -12,7 +12,7 @@ from probe_resume.pipeline.sandbox.interface import (
     Snapshot,
     Wrecked,
 )
-from probe_resume.pipeline.strategies.checkpoint import MAX_DEPTH, Checkpoint
+from probe_resume.pipeline.strategies.restore_point import MAX_DEPTH, RestorePoint
 from probe_resume.pipeline.strategies.search import Search
 
 MAX_SNAPSHOTS = 32  # each may be a copy of all that the actor has written
@@ -40,8 +40,8 @@ class Branches(Resource):
     def __init__(self, initial: Snapshot, render: Callable[..., str] = lambda *_, **__: "") -> None:
         """`render` words the answers for a model. A replay needs none."""
         self._render = render
-        self._initial = self._origin = Checkpoint(initial)
-        self._saved: dict[str, Checkpoint] = {}
+        self._initial = self._origin = RestorePoint(initial)
+        self._saved: dict[str, RestorePoint] = {}
         self.sandbox = self._initial.restore()
 
     def run(self, command: str, timeout: float, max_output: int = MAX_OUTPUT_BYTES) -> CommandResult:
@@ -59,12 +59,12 @@ class Branches(Resource):
         if self._origin.depth >= MAX_DEPTH:
             raise BadCall(f"this state has been saved and restored {MAX_DEPTH} times, which is the limit")
         try:
-            checkpoint = self._origin.after(self.sandbox)
+            restore_point = self._origin.after(self.sandbox)
         except Wrecked as wreck:
             raise BadCall(f"the sandbox is wrecked ({wreck}); restore a saved state") from wreck
         if replaced := self._saved.pop(name, None):
             replaced.state.close()
-        self._saved[name] = checkpoint
+        self._saved[name] = restore_point
         return f"Saved as {name}."
 
     def restore(self, call: SnapshotName) -> str:
@@ -82,5 +82,5 @@ class Branches(Resource):
 
     def close(self) -> None:
         self.sandbox.close()
-        for checkpoint in self._saved.values():
-            checkpoint.state.close()
+        for restore_point in self._saved.values():
+            restore_point.state.close()

@@ -1,8 +1,8 @@
-"""The steps that strategies are made of, each of which keeps the episode and the transcript in step."""
+"""The steps that strategies are made of, each of which keeps the result and the transcript in step."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from probe_resume.pipeline.agents.actor_interface import Actor
 from probe_resume.pipeline.agents.choose_actor import open_actor
@@ -11,9 +11,35 @@ from probe_resume.pipeline.agents.critics.choose import open_critic
 from probe_resume.pipeline.agents.critics.interface import TrialCritic, Verdict
 from probe_resume.pipeline.agents.trajectory import trajectory_of
 from probe_resume.pipeline.core.phases import phase
-from probe_resume.pipeline.core.records import Event
-from probe_resume.pipeline.sandbox.interface import Sandbox, Snapshot
-from probe_resume.pipeline.strategies.episode import Claim, Episode
+from probe_resume.pipeline.core.records import AuditedCheck, Event, VerdictName
+from probe_resume.pipeline.sandbox.interface import Resource, Sandbox, Snapshot
+
+
+@dataclass
+class Claim:
+    state: Snapshot
+    cost_usd: float | None  # the trial's totals when it was made
+    seconds: float
+    verdict: VerdictName = "none"
+    probe_cost_usd: float | None = None
+    probe_seconds: float | None = None
+    probe_commands: int | None = None
+    confidence: float | None = None
+    checks: tuple[AuditedCheck, ...] = ()
+
+
+@dataclass
+class SearchResult(Resource):
+    """The claims of one trial, in order. It owns their snapshots."""
+
+    claims: list[Claim] = field(default_factory=list)
+    # accepted, round_cap, no_verdict, out_of_time, out_of_money, refused, stalled, wrecked, ...
+    stop: str = ""
+    submitted: int | None = None  # index into claims; None: the last
+
+    def close(self) -> None:
+        for claim in self.claims:
+            claim.state.close()
 
 
 @dataclass(frozen=True)
@@ -22,7 +48,7 @@ class Search:
 
     context: TrialContext
     initial: Snapshot
-    episode: Episode
+    result: SearchResult
 
     def open_actor(self, sandbox: Sandbox, statement: str | None = None) -> AbstractContextManager[Actor]:
         """A new actor, which is given `statement` in place of the task's."""
@@ -34,7 +60,7 @@ class Search:
 
     def submit(self, claim: Claim) -> None:
         """Have this claim count, rather than the last."""
-        self.episode.submitted = next(n for n, each in enumerate(self.episode.claims) if each is claim)
+        self.result.submitted = next(n for n, each in enumerate(self.result.claims) if each is claim)
 
     def rounds(self) -> Iterator[int]:
         for number in range(1, self.context.settings.max_rounds + 1):
@@ -47,7 +73,7 @@ class Search:
         meter = self.context.meter
         seconds = meter.seconds
         claim = Claim(sandbox.snapshot(), meter.cost_usd, seconds)
-        self.episode.claims.append(claim)
+        self.result.claims.append(claim)
         self.context.transcript.add("actor", "claim", summary)
         return claim
 

@@ -22,8 +22,7 @@ from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.network.policy import Access
-from probe_resume.pipeline.strategies.episode import Episode
-from probe_resume.pipeline.strategies.search import Search
+from probe_resume.pipeline.strategies.search import Search, SearchResult
 
 Strategy = Callable[[Search], str]
 STRATEGIES = {
@@ -44,8 +43,8 @@ def solve(
     checkpoints: Checkpoints | None = None,
     strategy: Strategy | None = None,
     network: Access | None = None,
-) -> Episode:
-    """Whatever is within the agents' reach ends in an Episode, which the caller closes.
+) -> SearchResult:
+    """Whatever is within the agents' reach ends in a SearchResult, which the caller closes.
 
     HarnessFault and BatchStopped pass through, with nothing left open.
     """
@@ -65,29 +64,29 @@ def solve(
         if settings.terminal:
             with meter.paused():
                 initial = held.enter_context(with_tmux(initial))
-        episode = on_fault.enter_context(Episode())
+        result = on_fault.enter_context(SearchResult())
         # These two go back to earlier states, which would not undo a write.
         start = context.start_from(initial, actor_may_write=settings.strategy not in ("mcts", "branching"))
-        search = Search(context, start, episode)
+        search = Search(context, start, result)
         try:
-            episode.stop = str((strategy or find_strategy(settings.strategy))(search) or "done")
+            result.stop = str((strategy or find_strategy(settings.strategy))(search) or "done")
         except OutOfTime:
-            episode.stop = "out_of_time"
+            result.stop = "out_of_time"
         except OutOfBudget as cap:
-            episode.stop = str(cap)
+            result.stop = str(cap)
         except GaveUp as reason:
-            episode.stop = str(reason) or "gave_up"
+            result.stop = str(reason) or "gave_up"
         except Wrecked as wreck:
-            episode.stop = "wrecked"
+            result.stop = "wrecked"
             transcript.add("actor", "note", f"The sandbox is wrecked: {wreck}")
-        transcript.add("actor", "note", f"The search ended: {episode.stop}.")
-        if episode.stop == "wrecked":
+        transcript.add("actor", "note", f"The search ended: {result.stop}.")
+        if result.stop == "wrecked":
             check_interruption()  # the signal that stops us may be what ended the sandbox
         checkpoints.finish()
-        for claim in episode.claims:
+        for claim in result.claims:
             claim.state = checkpoints.untracked(claim.state)
         on_fault.pop_all()
-    return episode
+    return result
 
 
 def check_settings(settings: AgentSettings) -> None:

@@ -25,9 +25,8 @@ from probe_resume.pipeline.core.records import Agent, Event
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.network.connected import Network
-from probe_resume.pipeline.strategies.checkpoint import Checkpoint
-from probe_resume.pipeline.strategies.episode import Claim, Episode
-from probe_resume.pipeline.strategies.search import Search
+from probe_resume.pipeline.strategies.restore_point import RestorePoint
+from probe_resume.pipeline.strategies.search import Claim, Search, SearchResult
 from probe_resume.pipeline.study.findings import Measured, Point, Rebuilt, Subject, load, store
 from probe_resume.pipeline.study.paths import (
     count_turns,
@@ -44,7 +43,7 @@ from probe_resume.pipeline.trial.states import restore_state
 
 @dataclass(frozen=True)
 class State:
-    checkpoint: Checkpoint
+    restore_point: RestorePoint
     path: Sequence[Event]
 
 
@@ -91,7 +90,7 @@ class Examination:
             with suppress(Wrecked):
                 if loop and (state := restore_state(initial, self.stored.claim(index + 1).state)):
                     held.enter_context(state).lost_processes = loop.lost_processes[index]
-                    states[Point(claim=index)] = State(Checkpoint(state), path)
+                    states[Point(claim=index)] = State(RestorePoint(state), path)
         return states
 
     def _replay(
@@ -122,7 +121,7 @@ class Examination:
             state = among.get(Point(claim=claim))
             if state is None or (earlier and not earlier.matches[claim]):
                 return False
-            now = self._grade(state.checkpoint.state).grade
+            now = self._grade(state.restore_point.state).grade
             then = self.stored.claim(claim + 1).grade()
             # Nearly any wrong state fails, so it must also fail the same tests.
             return then is not None and (now.resolved, now.failures) == (then.resolved, then.failures)
@@ -141,11 +140,13 @@ class Examination:
         context = self._context("critic", settings, folder, self.subject.plan.run.max_trial_cost)
         meter, began = context.meter, state.path[-1].seconds
         meter.restore(began, {})
-        claim, score = Claim(context.start_from(state.checkpoint.state), None, began), None
+        claim, score = Claim(context.start_from(state.restore_point.state), None, began), None
         scored = state.path[-1].kind != "claim"
         with suppress(OutOfTime, OutOfBudget, GaveUp), open_critic(context, scored) as critic:
             assert critic, "a study has no critic named none"
-            verdict = Search(context, context.start_from(initial), Episode()).probe(critic, claim, state.path)
+            verdict = Search(context, context.start_from(initial), SearchResult()).probe(
+                critic, claim, state.path
+            )
             score = verdict.score if verdict else None
         return Measured(
             verdict=claim.verdict, score=score, cost_usd=meter.cost_usd, seconds=meter.seconds - began
@@ -164,19 +165,19 @@ class Examination:
         context = self._context("actor", run, folder, run.max_trial_cost and run.max_trial_cost - spent)
         meter, conversation = context.meter, brief_actor(context)
         conversation.remember(messages_of(state.path, context))
-        if lost := state.checkpoint.state.lost_processes:
+        if lost := state.restore_point.state.lost_processes:
             conversation.tell(context.render("restored", lost_processes=lost))
         meter.restore(began, {})
-        start = replace(state.checkpoint, state=context.start_from(state.checkpoint.state))
-        with Episode() as episode:
+        start = replace(state.restore_point, state=context.start_from(state.restore_point.state))
+        with SearchResult() as result:
             with suppress(OutOfTime, OutOfBudget, GaveUp, Wrecked), start.restore() as sandbox:
                 summary = actor_loop(conversation, sandbox.shell).run().summary
-                Search(context, self.prepared.initial, episode).claim(sandbox, summary)
+                Search(context, self.prepared.initial, result).claim(sandbox, summary)
             seconds = meter.seconds - began
             context.checkpoints.finish()
             resolved = any(
                 self._grade(context.checkpoints.untracked(claim.state)).grade.resolved
-                for claim in episode.claims
+                for claim in result.claims
             )
         return Measured(resolved=resolved, cost_usd=meter.cost_usd, seconds=seconds)
 

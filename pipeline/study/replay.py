@@ -9,7 +9,7 @@ from probe_resume.pipeline.agents.tools import BadCall, Keystrokes, SnapshotName
 from probe_resume.pipeline.core.records import Event
 from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
 from probe_resume.pipeline.strategies.branching import Branches
-from probe_resume.pipeline.strategies.checkpoint import Checkpoint
+from probe_resume.pipeline.strategies.restore_point import RestorePoint
 
 LONGEST_PAUSE = 5.0
 
@@ -22,9 +22,9 @@ class Replay(Resource):
         self._command_timeout = command_timeout
         self._shell = Branches(initial)
         self._done: list[Event] = []
-        self._made: list[Checkpoint] = []
+        self._made: list[RestorePoint] = []
 
-    def state_after(self, path: Sequence[Event]) -> Checkpoint:
+    def state_after(self, path: Sequence[Event]) -> RestorePoint:
         """Goes on from the last path where this one extends it. Raises Wrecked."""
         if path[: len(self._done)] != self._done:
             left, self._shell, self._done = self._shell, Branches(self._initial), []
@@ -32,13 +32,13 @@ class Replay(Resource):
         for event in path[len(self._done) :]:
             self._repeat(event, event.seconds - (self._done[-1].seconds if self._done else 0))
             self._done.append(event)
-        self._made.append(Checkpoint(self._initial).after(self._shell.sandbox))
+        self._made.append(RestorePoint(self._initial).after(self._shell.sandbox))
         return self._made[-1]
 
     def close(self) -> None:
         self._shell.close()
-        for checkpoint in self._made:
-            checkpoint.state.close()
+        for restore_point in self._made:
+            restore_point.state.close()
 
     def _repeat(self, event: Event, took: float) -> None:
         command = event.command or ""

@@ -18,7 +18,7 @@ from probe_resume.pipeline.core.records import ClaimResult, LoopRecord
 from probe_resume.pipeline.runs.prompts import prompts_digest
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
-from probe_resume.pipeline.strategies.episode import Episode
+from probe_resume.pipeline.strategies.search import SearchResult
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
 from probe_resume.pipeline.trial.states import save_state, trim_states
@@ -45,10 +45,10 @@ def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Accoun
     folder.discard_claims()  # no grade exists while an agent runs
     if trial.patch is not None:
         folder.claim(1).patch.write_bytes(trial.patch)
-    episode, meter, transcript = _run_loop(trial, task, folder, account)
-    with episode:
-        loop = _record_of(episode, meter, transcript)
-        states = {number: claim.state for number, claim in enumerate(episode.claims, 1)}
+    result, meter, transcript = _run_loop(trial, task, folder, account)
+    with result:
+        loop = _record_of(result, meter, transcript)
+        states = {number: claim.state for number, claim in enumerate(result.claims, 1)}
         for number, state in states.items():
             # Without its states a trial is run again, and then its checkpoint spares the model.
             with suppress(Wrecked):
@@ -89,7 +89,7 @@ def agent_hashes(agents: AgentSettings) -> dict[str, str | None]:
 
 def _run_loop(
     trial: Trial, task: PreparedTask, folder: TrialFolder, account: Account
-) -> tuple[Episode, Meter, Transcript]:
+) -> tuple[SearchResult, Meter, Transcript]:
     """From the folder's checkpoint, where there is one."""
     # Imported here, since grading a patch needs no model.
     from probe_resume.pipeline.agents.checkpoints.interface import going_back
@@ -104,15 +104,15 @@ def _run_loop(
     time_limit = agents.time_limit or trial.loaded.task.time_limit or DEFAULT_TIME_LIMIT
     review = None if trial.patch is None else _review(trial.patch, task.initial)
 
-    def run() -> tuple[Episode, Meter, Transcript]:
+    def run() -> tuple[SearchResult, Meter, Transcript]:
         models = {agent: connect(settings) for agent, settings in agents.models.items()}
         meter = Meter(time_limit, agents.max_trial_cost, account)
         transcript = Transcript(folder.transcript, meter)
         checkpoints = StoredCheckpoints(folder.checkpoint, meter, transcript, OUR_PATHS)
-        episode = solve(
+        result = solve(
             statement, initial, agents, models, meter, transcript, checkpoints, review, task.network
         )
-        return episode, meter, transcript
+        return result, meter, transcript
 
     with phase("actor's turn"), equipped(task.initial, agents.agent, task.cache) as initial:
         return going_back(run)
@@ -143,7 +143,7 @@ def _stored_loop(folder: TrialFolder) -> LoopRecord | None:
     return loop if all(each.grade_file.exists() or each.state.exists() for each in claims) else None
 
 
-def _record_of(episode: Episode, meter: Meter, transcript: Transcript) -> LoopRecord:
+def _record_of(result: SearchResult, meter: Meter, transcript: Transcript) -> LoopRecord:
     return LoopRecord(
         claims=tuple(
             ClaimResult(
@@ -157,11 +157,11 @@ def _record_of(episode: Episode, meter: Meter, transcript: Transcript) -> LoopRe
                 confidence=claim.confidence,
                 checks=claim.checks,
             )
-            for claim in episode.claims
+            for claim in result.claims
         ),
-        lost_processes=tuple(claim.state.lost_processes for claim in episode.claims),
-        stop=episode.stop,
-        submitted=episode.submitted,
+        lost_processes=tuple(claim.state.lost_processes for claim in result.claims),
+        stop=result.stop,
+        submitted=result.submitted,
         seconds=round(meter.seconds, 3),
         actor_usage=meter.usage["actor"],
         critic_usage=meter.usage["critic"],

@@ -46,8 +46,7 @@ if TYPE_CHECKING:
         Wrecked,
     )
     from probe_resume.pipeline.sandbox.settings import SandboxSettings
-    from probe_resume.pipeline.strategies.episode import Claim
-    from probe_resume.pipeline.strategies.search import Search
+    from probe_resume.pipeline.strategies.search import Claim, Search
     from probe_resume.pipeline.tasks.task import Task
 
 __version__ = "0.1.0"
@@ -132,8 +131,7 @@ _HOMES = {
     "runs.results": ("read_results",),
     "core.errors": ("HarnessFault", "InputError", "Ungradable"),
     "core.records": ("Grade", "Requirement", "Result"),
-    "strategies.episode": ("Claim",),
-    "strategies.search": ("Search",),
+    "strategies.search": ("Claim", "Search"),
     "tasks.task": ("Task",),
     "sandbox.interface": (
         "Backend",

@@ -25,7 +25,7 @@ def test_a_check_reaches_the_actor_and_is_run_again_on_the_next_claim(play):
     actor = [[bash("echo wrong > answer.txt"), SUBMIT], [bash("echo right > answer.txt"), SUBMIT]]
     doubting = Call("verdict", {**ACCEPT.arguments, "feedback": "Unsure of case.", "confidence": 0.8})
     played = play(actor, [rejection(RIGHT, None, confidence=0.1), doubting])
-    first, second = played.episode.claims
+    first, second = played.result.claims
     assert (exits(first), first.confidence, second.confidence, first.probe_commands) == ([1], 0.1, 0.8, 0)
     assert RIGHT in played.actor[1].messages[-1].text
     assert "it holds wrong" in played.actor[1].messages[-1].text
@@ -41,12 +41,12 @@ def test_each_check_gets_a_fresh_fork_and_one_that_passes_is_sent_back_once(play
     told = played.critic[-1].messages[-1].text
     assert len(played.critic) == 3
     assert ("requirement 0" in told, "requirement 1" in told) == (False, True)
-    assert (played.verdicts, exits(played.episode.claims[0])) == (["reject"], [3, 0])
+    assert (played.verdicts, exits(played.result.claims[0])) == (["reject"], [3, 0])
 
 
 def test_told_that_its_check_passes_a_critic_may_accept_and_if_it_is_silent_its_verdict_stands(play):
     accepted = play([SUBMIT], [rejection("true"), ACCEPT])
-    assert (accepted.verdicts, accepted.episode.claims[0].checks) == (["accept"], ())
+    assert (accepted.verdicts, accepted.result.claims[0].checks) == (["accept"], ())
     silent = play([SUBMIT], [rejection("true"), Refuse("No."), Refuse("No.")], max_rounds=1)
     assert silent.verdicts == ["reject"]
 
@@ -55,13 +55,13 @@ def test_every_earlier_check_is_run_again_and_one_that_still_fails_is_kept(play)
     actor = [SUBMIT, [bash("touch a"), SUBMIT], SUBMIT]
     critic = [rejection("test -e a", "test -e b"), rejection(None, None, "test -e c"), ACCEPT]
     played = play(actor, critic)
-    assert [check.script for check in played.episode.claims[1].checks] == ["test -e b", "test -e c"]
+    assert [check.script for check in played.result.claims[1].checks] == ["test -e b", "test -e c"]
     assert text_of(played.critic[2]).split("<check_results>")[1].count("The check of") == 3
 
 
 def test_a_check_that_hangs_fails(play):
     played = play([SUBMIT], [rejection("echo began; sleep 60")], max_rounds=1, command_timeout=1)
-    [check] = played.episode.claims[0].checks
+    [check] = played.result.claims[0].checks
     assert (check.fails_on_claim, check.on_claim.exit_code, len(played.critic)) == (True, None, 1)
 
 
@@ -73,13 +73,13 @@ def test_a_verdict_stands_when_the_time_ends_before_its_checks_run(play, monkeyp
 
     monkeypatch.setattr("probe_resume.pipeline.agents.critics.checks.run_check", late)
     played = play([SUBMIT], [rejection("false", "exit 2")], meter=Meter(600, clock=clock))
-    assert (played.verdicts, played.episode.stop) == (["reject"], "out_of_time")
-    assert exits(played.episode.claims[0]) == [None, None]
+    assert (played.verdicts, played.result.stop) == (["reject"], "out_of_time")
+    assert exits(played.result.claims[0]) == [None, None]
 
 
 def test_a_critic_that_may_not_run_code_cannot_do_it_through_a_check(play):
     played = play([SUBMIT], [rejection("true")], critic="read", max_rounds=1)
-    assert (played.episode.claims[0].checks, len(played.critic)) == ((), 1)
+    assert (played.result.claims[0].checks, len(played.critic)) == ((), 1)
     assert '"check"' not in str(played.critic[0].body).replace("'", '"')
 
 
@@ -101,4 +101,4 @@ def test_a_trial_that_is_paused_at_every_reply_runs_its_checks_to_the_same_end(p
     actor = [[bash("echo wrong > answer.txt"), SUBMIT], [bash("echo right > answer.txt"), SUBMIT]]
     critic = [rejection("true"), rejection(RIGHT), ACCEPT]
     played, billed = with_pauses(play, tmp_path / "checkpoint", in_order(*actor), in_order(*critic))
-    assert (played.verdicts, exits(played.episode.claims[0]), billed) == (["reject", "accept"], [1], 5)
+    assert (played.verdicts, exits(played.result.claims[0]), billed) == (["reject", "accept"], [1], 5)

@@ -31,7 +31,7 @@ def test_what_each_critic_can_do(play, critic, able):
 
 def test_with_no_critic_the_first_claim_is_submitted(play):
     played = play([SUBMIT], critic="none")
-    assert (played.episode.stop, played.verdicts, played.critic) == ("claimed", ["none"], [])
+    assert (played.result.stop, played.verdicts, played.critic) == ("claimed", ["none"], [])
 
 
 @pytest.mark.parametrize("prompt", ["plain", "ledger", "checklist"])

@@ -83,8 +83,8 @@ def test_an_agent_cannot_turn_a_providers_fault_into_a_claim(play, agent, fault,
 def test_an_agent_may_cure_an_overflow_and_is_unresolved_if_it_does_not(play, agent):
     overflow = api_error(400, "context_length_exceeded")
     curing = agent(f"try: {ASK}", "except ContextOverflow: return 'done'")
-    assert play([overflow], agent=curing, critic="none").episode.stop == "claimed"
-    assert play([overflow], agent=agent(ASK)).episode.stop == "context_overflow"
+    assert play([overflow], agent=curing, critic="none").result.stop == "claimed"
+    assert play([overflow], agent=agent(ASK)).result.stop == "context_overflow"
 
 
 def test_an_agent_that_hangs_ends_with_the_clock(play, agent):
@@ -98,14 +98,14 @@ def test_an_agent_that_hangs_ends_with_the_clock(play, agent):
     import_agent(name).released = released
     played = play(actor, agent=name, meter=Meter(100, clock=clock))
     released.set()
-    assert (played.episode.stop, played.episode.claims) == ("out_of_time", [])
+    assert (played.result.stop, played.result.claims) == ("out_of_time", [])
 
 
 def test_an_endless_loop_that_swallows_errors_is_bounded_and_unwound(play, agent, monkeypatch):
     monkeypatch.setattr(python_actor, "MAX_STEPS", 10)
     name = agent("while True:", " try: shell.run('true', 5)", " except Exception: pass")
     played = play([], agent=name)
-    assert (played.episode.stop, len(played.outputs("actor"))) == ("call_cap", 10)
+    assert (played.result.stop, len(played.outputs("actor"))) == ("call_cap", 10)
     for thread in threading.enumerate():
         if thread.name == "python-agent":
             thread.join(60)
@@ -115,7 +115,7 @@ def test_an_endless_loop_that_swallows_errors_is_bounded_and_unwound(play, agent
 def test_what_an_agent_spends_by_itself_is_counted_and_capped(play, agent):
     spender = agent("while True: self.job.charge(0.25, input_tokens=10)")
     played = play([], agent=spender, meter=Meter(600, max_cost=1))
-    assert (played.episode.stop, played.meter.cost_usd) == ("out_of_money", 1)
+    assert (played.result.stop, played.meter.cost_usd) == ("out_of_money", 1)
     assert played.meter.usage["actor"].input_tokens == 40
 
 

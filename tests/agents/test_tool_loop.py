@@ -46,7 +46,7 @@ def test_bad_calls_are_explained_and_not_run(play, api):
     for words, request in zip(bad, played.actor[1:], strict=False):
         assert words in request.messages[-1].text
     assert "called no tool" in played.actor[-1].messages[-1].text
-    assert (played.outputs("actor"), played.episode.stop) == ([""], "claimed")
+    assert (played.outputs("actor"), played.result.stop) == ([""], "claimed")
     assert_every_call_is_answered(played.actor[-1].messages)
 
 
@@ -70,7 +70,7 @@ def test_parallel_calls_run_in_order_up_to_the_claim(play, api):
 )
 def test_an_actor_that_gets_nowhere_makes_no_claim(play, reply, stop, replies):
     played = play(lambda _: reply)
-    assert (played.episode.stop, played.episode.claims, len(played.actor)) == (stop, [], replies)
+    assert (played.result.stop, played.result.claims, len(played.actor)) == (stop, [], replies)
 
 
 def test_a_malformed_verdict_is_asked_for_again(play):
@@ -122,14 +122,14 @@ def test_an_endless_loop_is_bounded(play, monkeypatch):
     monkeypatch.setattr(tool_loop, "MAX_CALLS", 30)
     monkeypatch.setattr(conversation, "MAX_CHARACTERS", 30_000)
     played = play(lambda _: bash("seq 2000"))
-    assert (played.episode.stop, len(played.outputs("actor"))) == ("call_cap", 30)
+    assert (played.result.stop, len(played.outputs("actor"))) == ("call_cap", 30)
     assert max(size(request.messages[2:]) for request in played.actor) <= 30_000
 
 
 def test_huge_arguments_are_neither_run_nor_sent_back_and_end_the_trial(play, monkeypatch):
     monkeypatch.setattr(context, "MAX_TRIAL_CHARACTERS", 3 * MAX_ARGUMENTS)
     played = play(lambda _: [bash("true"), bash(f"echo {'x' * MAX_ARGUMENTS}")])
-    assert (played.episode.stop, played.episode.claims) == ("size_cap", [])
+    assert (played.result.stop, played.result.claims) == ("size_cap", [])
     assert played.outputs("actor") == ["", "", ""]
     assert "smaller pieces" in played.actor[-1].messages[-1].text
     assert size(played.actor[-1].messages) < 10_000

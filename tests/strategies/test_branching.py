@@ -1,5 +1,5 @@
 from probe_resume.pipeline.agents.models.scripted import Call
-from probe_resume.pipeline.strategies.checkpoint import MAX_DEPTH
+from probe_resume.pipeline.strategies.restore_point import MAX_DEPTH
 from support.arms import SUBMIT, bash
 
 

@@ -63,8 +63,8 @@ def test_forks_start_only_when_they_are_used(play, initial):
 def test_a_state_that_cannot_be_saved_leaves_the_last_claim_standing(play, initial):
     watch = Watch(snapshot2=Wrecked("the disk is full"))
     played = play([SUBMIT, SUBMIT], [reject()], start=Watched(watch, initial))
-    assert (played.episode.stop, played.verdicts) == ("wrecked", ["reject"])
-    assert watch.open == {played.episode.claims[0].state}
+    assert (played.result.stop, played.verdicts) == ("wrecked", ["reject"])
+    assert watch.open == {played.result.claims[0].state}
 
 
 def test_the_critic_is_told_of_a_fork_that_cannot_start_and_gets_another(play, initial):
@@ -99,7 +99,7 @@ def test_mcts_keeps_only_the_claims(play, initial):
         strategy="mcts",
     )
     assert watch.calls["snapshot"] == 6
-    assert watch.open == {claim.state for claim in played.episode.claims}
+    assert watch.open == {claim.state for claim in played.result.claims}
 
 
 @pytest.mark.parametrize(

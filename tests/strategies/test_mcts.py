@@ -4,7 +4,7 @@ import re
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.scripted import Call, Refuse, Say
 from probe_resume.pipeline.strategies import mcts, tree
-from probe_resume.pipeline.strategies.tree import Node, next_to_expand
+from probe_resume.pipeline.strategies.mcts import Node, next_to_expand
 from support.arms import ACCEPT, SUBMIT, Clock, bash, output_in, text_of
 
 
@@ -28,11 +28,11 @@ def test_branches_are_independent_and_the_best_claim_is_submitted(play):
         return SUBMIT if turns(request) == 6 else bash("true")
 
     played = play(actor, lambda asked: scored(0.9 if "leaf2" in text_of(asked) else 0.4), strategy="mcts")
-    assert played.episode.stop == "exhausted"
+    assert played.result.stop == "exhausted"
     answers = played.answers()
     assert sorted(answer[:10] for answer in answers) == ["a x a gone"] * 2 + ["b x b gone"] * 2
     assert [answer[11:] for answer in answers] == ["leaf1", "leaf2", "leaf3", "leaf4"]
-    assert played.episode.submitted == 1
+    assert played.result.submitted == 1
     # Two inner nodes and four claims, each scored once, from its own path alone.
     assert [request.tools for request in played.critic] == [["verdict"]] * 6
     assert all(len(re.findall("mkdir", text_of(request))) == 1 for request in played.critic)
@@ -48,25 +48,25 @@ def test_with_no_claim_the_best_node_is_submitted_when_time_runs_out(play):
 
     scores = [scored(0.2), scored(0.9), scored(0.1)]
     played = play(actor, scores, strategy="mcts", meter=Meter(17, clock=clock))
-    assert (played.episode.stop, played.verdicts) == ("out_of_time", ["none"])
-    assert output_in(played.episode.claims[0].state, "cat answer.txt") == "10"
+    assert (played.result.stop, played.verdicts) == ("out_of_time", ["none"])
+    assert output_in(played.result.claims[0].state, "cat answer.txt") == "10"
 
 
 def test_a_dead_branch_does_not_end_the_search(play):
     played = play([Refuse(), Refuse(), SUBMIT], [ACCEPT], strategy="mcts")
-    assert (played.episode.stop, played.verdicts) == ("exhausted", ["accept"])
+    assert (played.result.stop, played.verdicts) == ("exhausted", ["accept"])
 
 
 def test_an_actor_that_only_talks_makes_no_node(play):
     played = play(lambda _: Say("Hmm."), strategy="mcts")
-    assert (played.episode.stop, played.episode.claims, played.critic) == ("stalled", [], [])
+    assert (played.result.stop, played.result.claims, played.critic) == ("stalled", [], [])
 
 
 def test_an_endless_actor_ends_at_the_node_cap_within_the_depth_cap(play, monkeypatch):
     monkeypatch.setattr(mcts, "MAX_NODES", 5)
     monkeypatch.setattr(tree, "MAX_DEPTH", 3)
     played = play(lambda _: bash("true"), lambda _: scored(0.5), strategy="mcts")
-    assert (played.episode.stop, len(played.critic)) == ("node_cap", 5)
+    assert (played.result.stop, len(played.critic)) == ("node_cap", 5)
     assert max(map(turns, played.actor)) == 3 * 5 - 1
 
 

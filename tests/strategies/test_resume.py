@@ -18,7 +18,7 @@ def test_a_rejected_actor_resumes_with_its_conversation_and_only_the_feedback(pl
         [[Say("private musing"), bash("echo probe-$((6*7))", "candidate")], reject("Fix line 1."), ACCEPT],
         api=api,
     )
-    assert (played.episode.stop, played.verdicts) == ("accepted", ["reject", "accept"])
+    assert (played.result.stop, played.verdicts) == ("accepted", ["reject", "accept"])
     assert played.answers() == ["wrong", "right"]
     assert played.outputs("actor")[1] == "wrong"
     for before, after in zip(played.actor, played.actor[1:], strict=False):
@@ -27,8 +27,8 @@ def test_a_rejected_actor_resumes_with_its_conversation_and_only_the_feedback(pl
     told = text_of(played.actor[-1])
     assert "Fix line 1." in told and "cat showed a wrong answer" in told
     assert not any(secret in told for secret in ("private musing", "probe-42", "the checksums agree"))
-    assert [claim.probe_commands for claim in played.episode.claims] == [1, 0]
-    probes = sum(claim.probe_cost_usd for claim in played.episode.claims)
+    assert [claim.probe_commands for claim in played.result.claims] == [1, 0]
+    probes = sum(claim.probe_cost_usd for claim in played.result.claims)
     assert probes == pytest.approx(played.meter.usage["critic"].cost_usd) and probes > 0
 
 
@@ -75,7 +75,7 @@ def test_a_critic_that_wrecks_both_forks_changes_nothing_for_the_actor(play):
 
 def test_the_claim_at_the_round_cap_is_still_judged(play):
     played = play(lambda _: SUBMIT, lambda _: reject(), max_rounds=3)
-    assert (played.episode.stop, played.verdicts) == ("round_cap", ["reject"] * 3)
+    assert (played.result.stop, played.verdicts) == ("round_cap", ["reject"] * 3)
     assert len(played.actor) == 3
     assert [event.round for event in played.events if event.kind == "verdict"] == [1, 2, 3]
 
@@ -83,7 +83,7 @@ def test_the_claim_at_the_round_cap_is_still_judged(play):
 @pytest.mark.parametrize("reply", [Say("Looks fine to me."), Refuse()])
 def test_a_critic_without_a_verdict_ends_the_loop(play, reply):
     played = play([WRONG, SUBMIT], lambda _: reply)
-    assert (played.episode.stop, played.verdicts) == ("no_verdict", ["none"])
+    assert (played.result.stop, played.verdicts) == ("no_verdict", ["none"])
 
 
 def test_a_half_finished_repair_is_never_submitted(play):
@@ -95,7 +95,7 @@ def test_a_half_finished_repair_is_never_submitted(play):
         return steps(request)
 
     played = play(actor, [reject()], meter=Meter(100, clock=clock))
-    assert (played.episode.stop, played.answers()) == ("out_of_time", ["wrong"])
+    assert (played.result.stop, played.answers()) == ("out_of_time", ["wrong"])
 
 
 def test_the_critic_spends_the_same_clock(play):
@@ -106,8 +106,8 @@ def test_the_critic_spends_the_same_clock(play):
         return bash("true", "candidate")
 
     played = play([WRONG, SUBMIT], critic, meter=Meter(100, clock=clock))
-    assert (played.episode.stop, played.verdicts) == ("out_of_time", ["none"])
-    assert played.episode.claims[0].probe_seconds == 120
+    assert (played.result.stop, played.verdicts) == ("out_of_time", ["none"])
+    assert played.result.claims[0].probe_seconds == 120
 
 
 def test_a_command_ends_with_the_clock(play):
@@ -123,7 +123,7 @@ def test_a_command_ends_with_the_clock(play):
 
 def test_a_claim_that_is_paid_for_counts_though_the_money_is_gone(play):
     played = play([[RIGHT, SUBMIT]], meter=Meter(600, max_cost=1e-9))
-    assert (played.episode.stop, played.answers(), played.critic) == ("out_of_money", ["right"], [])
+    assert (played.result.stop, played.answers(), played.critic) == ("out_of_money", ["right"], [])
 
 
 def test_prompts_differ_only_in_the_time_left(play):
@@ -147,4 +147,4 @@ def test_restart_begins_again_with_all_the_feedback(play):
     assert [message.role for message in last_start.messages] == ["system", "user"]
     assert all(part in text_of(last_start) for part in (STATEMENT, "First fault.", "Second fault."))
     assert "echo wrong" not in text_of(played.critic[-1])
-    assert output_in(played.episode.claims[-1].state, "cat answer.txt") == "right"
+    assert output_in(played.result.claims[-1].state, "cat answer.txt") == "right"

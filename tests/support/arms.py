@@ -18,7 +18,7 @@ from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.core.records import Event
 from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot
-from probe_resume.pipeline.strategies.episode import Episode
+from probe_resume.pipeline.strategies.search import SearchResult
 from probe_resume.pipeline.strategies.solve import check_settings, solve
 
 STATEMENT = "Write the right answer to answer.txt."
@@ -59,7 +59,7 @@ class Clock:
 
 @dataclass
 class Played:
-    episode: Episode
+    result: SearchResult
     actor: list[Request]
     critic: list[Request]
     events: list[Event]
@@ -67,13 +67,13 @@ class Played:
 
     @property
     def verdicts(self) -> list[str]:
-        return [claim.verdict for claim in self.episode.claims]
+        return [claim.verdict for claim in self.result.claims]
 
     def outputs(self, agent: str) -> list[str]:
         return [each.text.strip() for each in self.events if each.kind == "command" and each.agent == agent]
 
     def answers(self) -> list[str]:
-        return [output_in(claim.state, "cat answer.txt") for claim in self.episode.claims]
+        return [output_in(claim.state, "cat answer.txt") for claim in self.result.claims]
 
 
 Play = Callable[..., Played]
@@ -81,7 +81,7 @@ Play = Callable[..., Played]
 
 @contextmanager
 def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
-    """Episodes stay open until the test ends."""
+    """Results stay open until the test ends."""
 
     def play(
         actor: Script | Iterable[Step],
@@ -106,10 +106,10 @@ def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
             kept = checkpoint and StoredCheckpoints(
                 CheckpointFolder(checkpoint), meter, transcript, OUR_PATHS
             )
-            episode = stack.enter_context(solve(STATEMENT, start, settings, models, meter, transcript, kept))
+            result = stack.enter_context(solve(STATEMENT, start, settings, models, meter, transcript, kept))
         by_critic = [request for request in server.requests if "verdict" in request.tools]
         by_actor = [request for request in server.requests if "verdict" not in request.tools]
-        return Played(episode, by_actor, by_critic, transcript.events, meter)
+        return Played(result, by_actor, by_critic, transcript.events, meter)
 
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", "scripted")

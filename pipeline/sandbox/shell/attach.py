@@ -7,7 +7,6 @@ a descriptor of the user's terminal.
 import base64
 import os
 import select
-import shutil
 import sys
 import termios
 import tty
@@ -50,11 +49,11 @@ def run_command(state: Snapshot, command: str) -> int:
 
 def run_terminal(state: Snapshot) -> int:
     """An interactive bash in a fork. Returns its exit status."""
-    size = shutil.get_terminal_size()
+    size = os.get_terminal_size(sys.stdin.fileno())
 
     def typed(pause: float) -> str:
         nonlocal size
-        if size != (now := shutil.get_terminal_size()):
+        if size != (now := os.get_terminal_size(sys.stdin.fileno())):
             size = now
             return f'stty -F "$(<{_PIPES}/tty)" rows {size.lines} cols {size.columns}\n'
         if not select.select([sys.stdin], [], [], pause)[0]:

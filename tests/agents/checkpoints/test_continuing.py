@@ -102,7 +102,7 @@ def test_every_strategy_ends_as_it_would_have(play, folder, strategy):
     calm = play(*scripts, **options)
     played, billed = with_pauses(play, folder, *scripts, every=5 if strategy == "mcts" else 2, **options)
     assert billed == len(calm.actor + calm.critic)
-    assert (played.episode.stop, played.answers()) == (calm.episode.stop, calm.answers())
+    assert (played.result.stop, played.answers()) == (calm.result.stop, calm.answers())
     assert [event.kind for event in played.events] == [event.kind for event in calm.events]
 
 
@@ -117,7 +117,7 @@ def test_the_clock_goes_on_from_where_it_was(play, folder):
         play(actor, meter=Meter(600, account=Allowance(2), clock=clock), checkpoint=folder, critic="none")
     clock.now += 5000
     played = play(actor, meter=Meter(600, clock=clock), checkpoint=folder, critic="none")
-    assert (played.meter.seconds, played.episode.claims[0].seconds) == (300, 300)
+    assert (played.meter.seconds, played.result.claims[0].seconds) == (300, 300)
 
 
 def test_a_log_that_is_cut_anywhere_goes_on(play, folder, tmp_path):
@@ -183,7 +183,7 @@ def test_the_fault_that_ended_one_try_does_not_end_the_next(play, folder):
     with pytest.raises(HarnessFault):
         play([bash(":"), *[api_error(400, "odd")] * 5], checkpoint=folder, critic="none")
     played = play([SUBMIT], checkpoint=folder, critic="none")
-    assert (played.episode.stop, len(played.actor)) == ("claimed", 1)
+    assert (played.result.stop, len(played.actor)) == ("claimed", 1)
 
 
 @pytest.mark.slow
@@ -195,7 +195,7 @@ def test_a_live_claim_gets_its_processes_back(live_settings, shop_environment, f
         start = backends.choose(shop_environment, True).base(shop_environment)
         with start, player(start, tmp_path) as play:
             killed_at(play, folder, 4, *scripts)
-            [claim] = play(*scripts, checkpoint=folder).episode.claims
+            [claim] = play(*scripts, checkpoint=folder).result.claims
             with claim.state.fork() as sandbox:
                 assert sandbox.processes() == ["sleep 777"]
 
@@ -263,5 +263,5 @@ def test_an_agents_own_client_is_paid_once(play, folder):
     own_client.calls = 0
     played, billed = with_pauses(play, folder, [], agent=f"{__name__}:OwnClient", critic="none")
     assert (own_client.calls, billed, played.meter.cost_usd) == (3, 3, 1.5)
-    assert output_in(played.episode.claims[0].state, "cat answer.txt").split() == played.outputs("actor")
+    assert output_in(played.result.claims[0].state, "cat answer.txt").split() == played.outputs("actor")
     assert sum(event.kind == "reply" for event in played.events) == 3

@@ -46,7 +46,7 @@ open("answer.txt", "w").write(str(seen))
     played = play(agent, [Say(f"Echo {KEY}"), api_error(400, None, f"Bad {KEY}"), Say("Fine.")])
     headers = played.actor[0].headers
     assert headers["authorization"] == f"Bearer {KEY}" and "smuggled" not in headers
-    state = played.episode.claims[0].state
+    state = played.result.claims[0].state
     files = b"".join(entry.data for _, entry in state.read(state.changes()))
     assert b"Echo [key]" in files and b"Bad [key]" in files and b"OPENAI_API_KEY=added-by" in files
     assert KEY.encode() not in files + (tmp_path / "transcript.jsonl").read_bytes()

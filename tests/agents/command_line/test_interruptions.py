@@ -42,7 +42,7 @@ def test_an_agent_with_a_session_pays_for_no_reply_twice(play, python_agent, tmp
     told = [event.text for event in played.events if event.kind == "prompt" and "interrupted" in event.text]
     assert "- sleep 777" in told[0]
     assert "relay" not in told[0]
-    for claim in played.episode.claims:
+    for claim in played.result.claims:
         assert output_in(claim.state, "ls /opt/probe-resume-agent") == "notes"
 
 

@@ -55,7 +55,7 @@ def run(request, play, python_agent, tmp_path, monkeypatch):
 @pytest.mark.parametrize("fault", [UNKNOWN, PROXY, PER_MINUTE], ids=["unknown", "proxy", "per minute"])
 def test_a_request_that_is_too_large_is_shortened(run, fault):
     played = run(fault, lambda asked, _: len(json.dumps(asked.body["messages"])) > 22_000)
-    assert played.episode.stop == "claimed" and TURNS + 1 < len(played.actor) <= TURNS + 3
+    assert played.result.stop == "claimed" and TURNS + 1 < len(played.actor) <= TURNS + 3
 
 
 @pytest.mark.parametrize(("fault", "turn", "requests"), [(UNKNOWN, 0, 1), (UNKNOWN, 3, 2), (PROXY, 3, None)])

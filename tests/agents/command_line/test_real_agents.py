@@ -23,7 +23,7 @@ def test_mini_swe_agent_resumes_its_conversation(play, api):
     played = play("mini-swe-agent", actor, [reject("Nope."), ACCEPT], api=api)
     assert played.answers() == ["wrong", "right"]
     assert "No module named" in played.outputs("actor")[0] and '\\n0\\n"' in played.outputs("actor")[0]
-    assert changed_in_repository(played.episode.claims[-1]) == {"/testbed/answer.txt"}
+    assert changed_in_repository(played.result.claims[-1]) == {"/testbed/answer.txt"}
 
     before, after = played.actor[1].messages, played.actor[2].messages
     assert after[: len(before)] == before

@@ -39,7 +39,7 @@ open("answer.txt", "w").write(reply + " " + subprocess.getoutput("pgrep -cx slee
         assert text_of(played.actor[0]) == STATEMENT and AWKWARD in text_of(played.actor[1])
         assert "Connection refused" in played.outputs("critic")[0]
 
-        state = played.episode.claims[-1].state
+        state = played.result.claims[-1].state
         with state.grading_fork({}) as grading:
             assert "Connection refused" in grading.shell.run(KNOCK, 60).output
         changed = {path for path, change in state.changes().items() if change != "modified"}
@@ -93,7 +93,7 @@ for said in [output, {"role": "user", "content": "41"}, None]:
 def test_a_crash_in_mid_repair_leaves_the_last_claim_standing(python_agent, play):
     agent = python_agent("ask(); open('answer.txt', 'a').write('x'); sys.exit('Nope' in text)")
     played = play(agent, lambda _: Say("Hm."), [reject("Nope.")])
-    assert (played.episode.stop, played.answers()) == ("agent_failed", ["x"])
+    assert (played.result.stop, played.answers()) == ("agent_failed", ["x"])
 
 
 def test_a_command_that_cannot_start_is_not_scored(write_agent, play):
@@ -110,7 +110,7 @@ def test_overflow_is_told_to_the_agent_in_openais_words(python_agent, play):
     overflow = api_error(400, "exceed_context_size_error")
     played = play(python_agent("open('answer.txt', 'w').write(ask()[1]); ask()"), [overflow, Say("Shorter.")])
     assert json.loads(played.answers()[0])["error"]["code"] == "context_length_exceeded"
-    assert play(python_agent("ask(); sys.exit(1)"), [overflow]).episode.stop == "context_overflow"
+    assert play(python_agent("ask(); sys.exit(1)"), [overflow]).result.stop == "context_overflow"
 
 
 def test_the_clock_ends_an_agent_that_never_exits(python_agent, play):
@@ -128,7 +128,7 @@ def test_the_clock_ends_an_agent_that_never_exits(python_agent, play):
     played = play(
         python_agent("ask(); subprocess.run(['sleep', '600'])"), script, meter=Late(600, clock=clock)
     )
-    assert (played.episode.stop, played.episode.claims) == ("out_of_time", [])
+    assert (played.result.stop, played.result.claims) == ("out_of_time", [])
 
 
 def test_a_curious_agent_that_tries_every_port_keeps_its_gateway(python_agent, play):
@@ -146,7 +146,7 @@ print(len(ports), ask()[0], file=open("answer.txt", "w"))
 
 def test_an_agent_that_ends_its_relay_ends_only_its_trial(write_agent, play):
     played = play(write_agent("grep -q relay.py /proc/$PPID/cmdline && kill -KILL $PPID"))
-    assert (played.episode.stop, played.episode.claims) == ("wrecked", [])
+    assert (played.result.stop, played.result.claims) == ("wrecked", [])
 
 
 def test_large_requests_and_replies_arrive_whole(python_agent, play):
