@@ -24,7 +24,7 @@ class Allowance:
 
 def with_pauses(play, folder, *scripts, every=1, **options):
     """What the last try played, and how many replies all of them were billed for."""
-    account = Allowance()
+    account = Allowance(every)
     for _ in range(60):
         try:
             meter = Meter(600, account=account)

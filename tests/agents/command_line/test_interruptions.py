@@ -2,7 +2,7 @@ import pytest
 
 from probe_resume.pipeline.agents.checkpoints.interface import GoBack
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.agents.models.scripted import Say
+from probe_resume.pipeline.agents.models.scripted import Call, Say, in_order
 from probe_resume.pipeline.core.errors import CapReached
 from support.arms import ACCEPT, bash, output_in, reject, text_of
 from support.interrupted import Allowance, with_pauses
@@ -58,3 +58,25 @@ def test_an_agent_that_cannot_resume_repeats_the_round_and_is_not_scored_half_do
         play(*scripts, checkpoint=folder)
     played = play(*scripts, checkpoint=folder)
     assert (played.answers(), len(played.actor)) == (["x"], 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "api", "tool", "parameter"),
+    [
+        ("mini-swe-agent", "chat", "bash", "command"),
+        pytest.param("claude-code", "messages", "Bash", "command", marks=pytest.mark.needs("npm")),
+        pytest.param("codex", "responses", "exec_command", "cmd", marks=pytest.mark.needs("npm")),
+    ],
+)
+def test_a_preset_keeps_its_conversation_through_a_pause(play, tmp_path, agent, api, tool, parameter):
+    claim = bash("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT") if agent == "mini-swe-agent" else Say("Done.")
+    commands = (Call(tool, {parameter: each}) for each in ("echo first", f"{NOISE} | tee answer.txt"))
+    played, billed = with_pauses(
+        play, tmp_path / "checkpoint", agent, in_order(*commands, claim), every=2, api=api
+    )
+    [last], [token] = played.actor, played.answers()
+    assert (played.result.stop, billed) == ("claimed", 3)
+    assert "first" in text_of(last)
+    assert token in text_of(last)
+    assert token in played.outputs("actor")[1]
