@@ -32,15 +32,18 @@ class Recorder:
         """Record what is new in a request's conversation, which is `items`, and then the reply to it."""
         if system := body.get("system") or body.get("instructions"):
             items = [{"role": "system", "content": system}, *items]
+        if self.last_words is None:  # a resumed agent may put words of its own after the last results
+            for item in (part for each in items if not is_from_model(each) for part in _apart(each)):
+                self._note_if_result(item)
         new = list(takewhile(lambda item: not is_from_model(item), reversed(items)))[::-1]
         is_opening = self.last_words is None or len(new) == len(items)
         new = [part for item in new for part in _apart(item)]
         has_results = any("tool_call_id" in item or "call_id" in item for item in new)
         for item in new:
+            if self._note_if_result(item):
+                continue
             text = _text(item.get("content") or item.get("output"))
-            if call := self._unanswered.pop(str(item.get("tool_call_id") or item.get("call_id")), None):
-                self._ran(call, text)
-            elif is_opening or has_results:
+            if is_opening or has_results:
                 if text and item.get("role") not in (None, "tool"):
                     self._transcript.add("actor", "prompt", clip(text, _LONGEST_PROMPT))
             elif text:  # an agent without tools tells its model in a user's message what happened
@@ -63,6 +66,11 @@ class Recorder:
         for call in self._unanswered.values():
             self._ran(call, "")
         self._unanswered = {}
+
+    def _note_if_result(self, item: Json) -> bool:
+        if call := self._unanswered.pop(str(item.get("tool_call_id") or item.get("call_id")), None):
+            self._ran(call, _text(item.get("content") or item.get("output")))
+        return call is not None
 
     def _ran(self, call: ToolCall, output: str) -> None:
         command = call.arguments
