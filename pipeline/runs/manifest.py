@@ -56,11 +56,13 @@ class RunManifest(Plain):
             for name in before | after
             if before.get(name) != after.get(name)
         ]
-        found += [
-            f"the content of the {name} has changed"
-            for name, content in self.hashes.items()
-            if new.hashes.get(name, content) != content
-        ]
+        for name, content in new.hashes.items():
+            if name in self.hashes and content != self.hashes[name]:
+                found.append(f"the content of the {name} has changed")
+            elif name not in self.hashes and (was := self.noted.get(name)) not in (None, new.noted.get(name)):
+                found.append(
+                    f"{flag(name)} was {json.dumps(was)}, and is now {json.dumps(new.noted.get(name))}"
+                )
         if self.scripted != new.scripted:
             found.append("one has scripted replies and the other has not")
         for name in tasks:

@@ -22,5 +22,7 @@ def manifest_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
             noted |= {prefix + name: model[name] for name in ("base_url", "key_variable")}
         settings |= search | {name: solver[name] for name in ("time_limit", "max_trial_cost")}
         hashes = {"prompts": solver["prompts"], "agent": solver["agent_content"]}
+        if noted["agent"] == "mini-swe-agent":  # the same release of it, but the hash covered our adapter too
+            del hashes["agent"]
         new |= {"noted": noted, "hashes": hashes, "scripted": solver["scripted"]}
     return new
