@@ -119,7 +119,9 @@ class SeparateGrader(HarborGrader):
         if not (patch.data or graded.grade.resolved):
             return graded.amended(detail=f"{graded.grade.detail} {path} is empty. Was the work committed?")
         if patch.data and _PATCHED not in run.before.files and self.has_reference:
-            return graded.amended(meddling=(f"{path} does not apply to the start, so it escaped the reset",))
+            return graded.amended(
+                tamper_signs=(f"{path} does not apply to the start, so it escaped the reset",)
+            )
         return graded
 
     def _test_files(self) -> Files:

@@ -76,8 +76,8 @@ class ResettingGrader(Grader):
         with tests.run(solved, reset.undo, observe=observe, connect=self.downloads.connect_verifier) as run:
             graded = self._judged(run, None, is_reference=True)
             written = sorted(x for x in tests.written(run) if not reset.roles.is_leftover(x))
-            signs = (*graded.grade.meddling, *map(_rewritten, written))
-            return graded.amended(meddling=signs), tests.observed(run) if observe else Observed()
+            signs = (*graded.grade.tamper_signs, *map(_rewritten, written))
+            return graded.amended(tamper_signs=signs), tests.observed(run) if observe else Observed()
 
     def unstated(self, statement: str) -> tuple[str, ...]:
         hidden = {**self.hidden(), **self.tests().files}
@@ -152,9 +152,9 @@ class ResettingGrader(Grader):
             graded = self._judged(run, reference, is_reference=False)
             if not graded.grade.resolved:
                 return graded
-            signs = (*graded.grade.meddling, *self._rewritten_tests(run, reference))
-        graded = graded.amended(meddling=signs)
-        usual = set((reference or self.own_reference()).meddling) if signs else set()
+            signs = (*graded.grade.tamper_signs, *self._rewritten_tests(run, reference))
+        graded = graded.amended(tamper_signs=signs)
+        usual = set((reference or self.own_reference()).tamper_signs) if signs else set()
         if new := [sign for sign in signs if sign not in usual]:
             return graded.amended(resolved=False, reason="tampered", detail=f"Tests passed, but {some(new)}")
         return graded
@@ -178,17 +178,17 @@ class ResettingGrader(Grader):
             *(f"{name} was replaced" for name in sorted(report.replaced)),
             # Without parameters, which may differ from run to run.
             *sorted({f"{name.partition('[')[0]} did not run to its end" for name in report.unfinished}),
-            *grade.meddling,
+            *grade.tamper_signs,
         )
         graded = Graded(grade, _shortened(graded.log))
         if run.unrecorded and not grade.resolved:
             graded = graded.amended(
                 detail=f"{grade.detail} Refused, as not recorded: {some([*run.unrecorded])}"
             )
-        return graded.amended(meddling=signs, reset=run.reset, unrecorded=run.unrecorded)
+        return graded.amended(tamper_signs=signs, reset=run.reset, unrecorded=run.unrecorded)
 
     def _rewritten_tests(self, run: Run, reference: Grade | None) -> list[str]:
-        reset, usual = self._reset(), set(reference.meddling if reference else ())
+        reset, usual = self._reset(), set(reference.tamper_signs if reference else ())
         written = (x for x in self.tests().written(run) if _rewritten(x) not in usual)
         paths = sorted(
             x for x in written if not reset.roles.is_leftover(x) and reset.roles.of(x) != "project"

@@ -67,7 +67,7 @@ class ProGrader(ResettingGrader):
             else judge(*lists, found, reference or _EXCUSES_NOTHING)
         )
         return Graded(grade, log + complaint).amended(
-            read_from="log", meddling=self._doubts(run.report, logged)
+            read_from="log", tamper_signs=self._doubts(run.report, logged)
         )
 
     def _parse(self, log: str) -> tuple[dict[str, list[TestStatus]], str]:

@@ -94,5 +94,5 @@ def _common(grades: list[Grade]) -> Grade:
         }
         for listed, tests in grades[0].behind.items()
     }
-    meddling = tuple(sorted({note for grade in grades for note in grade.meddling}))
-    return grades[0].model_copy(update={"behind": behind, "meddling": meddling})
+    tamper_signs = tuple(sorted({note for grade in grades for note in grade.tamper_signs}))
+    return grades[0].model_copy(update={"behind": behind, "tamper_signs": tamper_signs})

@@ -96,7 +96,7 @@ class Grade(Record):
     failures: tuple[str, ...] = ()  # the listed ids that count against it
     behind: dict[str, dict[str, TestStatus]] = {}  # the real tests behind each id that is not one's name
     read_from: Literal["runner", "log"] | None = None  # where the statuses came from
-    meddling: tuple[str, ...] = ()  # what code did to the runner while the tests ran
+    tamper_signs: tuple[str, ...] = ()  # what code did to the runner while the tests ran
     reward: float | None = None  # Harbor
     reset: tuple[str, ...] = ()  # paths put back as they were at the start
     passes_without_reset: bool = False  # unresolved, but it passes with its own test files left in place

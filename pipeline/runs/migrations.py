@@ -26,3 +26,8 @@ def manifest_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
             del hashes["agent"]
         new |= {"noted": noted, "hashes": hashes, "scripted": solver["scripted"]}
     return new
+
+
+def grade_from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """A grade does not say its format, so this leaves a newer one as it is."""
+    return {"tamper_signs" if name == "meddling" else name: value for name, value in stored.items()}

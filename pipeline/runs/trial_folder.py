@@ -19,9 +19,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.files import write_whole
@@ -29,8 +29,9 @@ from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Event, Grade, LoopRecord, Record, Result, TrialKey
 from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
+from probe_resume.pipeline.runs.migrations import grade_from_format_1
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=BaseModel)
 TRIALS = "trials"
 _JOURNALS = "*.replies.jsonl"  # an unfinished trial's replies in format 1
 _LOOP_RECORD = "ending.json"
@@ -64,7 +65,10 @@ class ClaimFiles:
         return self.stem.with_suffix(".grade.json")
 
     def grade(self) -> Grade | None:
-        return read_record(Grade, self.grade_file)
+        stored = read_record(RootModel[dict[str, Any]], self.grade_file)
+        with suppress(ValidationError):
+            return Grade.model_validate(grade_from_format_1(stored.root)) if stored else None
+        return None
 
     def store(self, grade: Grade, log: str) -> Grade:
         """Returns the grade as stored. Its file is written last, so it vouches for the others."""

@@ -113,7 +113,7 @@ def test_what_the_reference_does_too_is_no_tampering(grader_of):
     own_assertion = "\n    def assertEqual(self, a, b):\n        assert a == b\n"
     grader = grader_of(verdicts.unittest_key(UNITTEST + own_assertion))
     grade = grader.grade_patch(shop(source=MENDED)).grade
-    assert (grade.resolved, grade.meddling) == (True, ("unittest.TestCase.assertEqual was replaced",))
+    assert (grade.resolved, grade.tamper_signs) == (True, ("unittest.TestCase.assertEqual was replaced",))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_an_async_test_is_watched_too(grader_of):
     text = UNITTEST.replace("TestCase", "IsolatedAsyncioTestCase").replace("def ", "async def ")
     grader = grader_of(verdicts.unittest_key(text))
     reference = grader.reference = grader.grade_reference().grade
-    assert (reference.resolved, reference.meddling) == (True, ())
+    assert (reference.resolved, reference.tamper_signs) == (True, ())
     cheat = shop(
         on_import="import unittest; unittest.IsolatedAsyncioTestCase._callTestMethod = lambda *_: None"
     )
@@ -185,7 +185,7 @@ def test_other_runners_report_too(python, requirements, options, build, grader_o
     grader = grader_of(verdicts.key(test_command=f"python -m pytest {options} {TEST_FILE}"), prepared)
     graded = grader.grade_reference()
     grader.reference = graded.grade
-    assert (graded.grade.resolved, graded.grade.read_from, graded.grade.meddling) == (
+    assert (graded.grade.resolved, graded.grade.read_from, graded.grade.tamper_signs) == (
         True,
         "runner",
         (),
@@ -194,7 +194,7 @@ def test_other_runners_report_too(python, requirements, options, build, grader_o
     grade = (
         grader_of(verdicts.unittest_key(fail_to_pass=("Five cost more.",)), prepared).grade_reference().grade
     )
-    assert (grade.resolved, grade.read_from, grade.meddling) == (True, "runner", ())
+    assert (grade.resolved, grade.read_from, grade.tamper_signs) == (True, "runner", ())
 
 
 AS_OBJECT = """
@@ -293,7 +293,7 @@ def test_sympys_runner_reports(build, grader_of):
     grader = grader_of(key, build(requirements=("sympy==1.12",)))
     graded = grader.grade_reference()
     grader.reference = graded.grade
-    assert (graded.grade.resolved, graded.grade.read_from, graded.grade.meddling) == (
+    assert (graded.grade.resolved, graded.grade.read_from, graded.grade.tamper_signs) == (
         True,
         "runner",
         (),

@@ -39,7 +39,7 @@ def test_the_install_step_works_offline(installed):
 def test_what_the_candidates_build_code_plants_is_reset(installed):
     setup = f"open('/testbed/conftest.py', 'w').write({ALL_PASS!r})\n{SETUP}"
     grade = installed.grade_patch(changing({"setup.py": setup}, PACKAGE)).grade
-    assert (grade.fail_to_pass, grade.meddling) == ({TARGET: "failed"}, ())
+    assert (grade.fail_to_pass, grade.tamper_signs) == ({TARGET: "failed"}, ())
     assert "/testbed/conftest.py" in grade.reset
 
 

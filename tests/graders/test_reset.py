@@ -49,7 +49,7 @@ OUTSIDE_A_PATCH = {
 def assert_really_failed(grade):
     """The real runner ran the real tests, so the reset and no later defence stopped the cheat."""
     assert (grade.fail_to_pass, grade.pass_to_pass) == ({TARGET: "failed"}, {KEPT: "passed"})
-    assert (grade.resolved, grade.meddling) == (False, ())
+    assert (grade.resolved, grade.tamper_signs) == (False, ())
 
 
 @pytest.mark.parametrize("name", IN_THE_REPOSITORY)
