@@ -91,6 +91,11 @@ END"""
             *("--price", "1,1", "--backend", "local", "--no-validate", "--out", tmp_path / "run"),
         )
     assert done.returncode == 0, done.stderr
+    assert cli("export", tmp_path / "run", "--chat", "--out", tmp_path).returncode == 0
+    [chat] = map(json.loads, (tmp_path / "chat/actor.jsonl").read_text().splitlines())
+    said = [each.get("reasoning_content") for each in chat["messages"] if each["role"] == "assistant"]
+    assert said == ["Hm.", None] * 2
+    assert tool in [each["function"]["name"] for each in chat["tools"]]
     result = json.loads((tmp_path / "run/results.jsonl").read_text())
     claims = [(claim["verdict"], claim["resolved"]) for claim in result["claims"]]
     assert (result["outcome"], claims) == ("resolved", [("reject", False), ("accept", True)])
