@@ -103,7 +103,7 @@ class Grade(Record):
     unrecorded: tuple[str, ...] = ()  # requests that were refused, since the record of downloads lacks them
     repairs: tuple[str, ...] = ()  # what was mended in the patch so that it applied
     seconds: float = 0.0
-    grader: str | None = None  # a hash of the code that gave it
+    outdated: bool = False  # an earlier grader gave it
 
 
 class CheckRun(Record):

@@ -127,6 +127,8 @@ class RunFolder:
     def set_results_aside(self) -> None:
         """Before another grader's results arrive. A crash in here is mended by doing it again."""
         self._mend_last_line()
+        for path in self.path.glob(f"{TRIALS}/*/*/*"):
+            TrialFolder(path).outdate_grades()
         earlier = {result.key: line for result, line in _with_lines(self.path / EARLIER_RESULTS)}
         kept = []
         for result, line in _with_lines(self._results):

@@ -73,6 +73,13 @@ class ClaimFiles:
     def store(self, grade: Grade, log: str) -> Grade:
         """Returns the grade as stored. Its file is written last, so it vouches for the others."""
         self.log.write_text(log, encoding="utf-8", errors="replace")
+        return self._write(grade)
+
+    def outdate(self) -> None:
+        if (grade := self.grade()) and not grade.outdated:
+            self._write(grade.model_copy(update={"outdated": True}))
+
+    def _write(self, grade: Grade) -> Grade:
         # A grade names the agent's files, and those names need not be UTF-8.
         data = storable(json.dumps(grade.model_dump(), ensure_ascii=False, separators=(",", ":"))).encode()
         write_whole(self.grade_file, data)
@@ -144,6 +151,10 @@ class TrialFolder:
 
     def was_paid_for(self) -> bool:
         return self.checkpoint.has_steps() or any(any(self.path.glob(n)) for n in (_JOURNALS, _LOOP_RECORD))
+
+    def outdate_grades(self) -> None:
+        for file in self.path.glob("*.grade.json"):
+            ClaimFiles(self.path / file.name.partition(".")[0]).outdate()
 
     def discard_claims(self) -> None:
         for path in (self.path / _LOOP_RECORD, *self.path.glob("claim-*"), *self.path.glob("patch-alone.*")):

@@ -3,11 +3,9 @@
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from probe_resume import __version__
-from probe_resume.graders.grader import Graded, code_digest, unresolved
+from probe_resume.graders.grader import Graded, unresolved
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.phases import phase
-from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import ClaimResult, Grade, Result
 from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.runs.trial_folder import ClaimFiles, TrialFolder, is_stored
@@ -68,7 +66,7 @@ def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: 
                 _current(alone) or _store(alone, task.grader.grade_patch(patch.read_bytes()))
             ).resolved
     graded = [
-        claim.model_copy(update={"resolved": each.resolved, "earlier_grade": each.grader != _grader()})
+        claim.model_copy(update={"resolved": each.resolved, "earlier_grade": each.outdated})
         for claim, each in zip(loop.claims, grades, strict=True)
     ]
     assert trial.agents
@@ -129,18 +127,14 @@ def _regrade_from_patch(trial: Trial, task: PreparedTask, files: ClaimFiles, ear
     return _store(files, graded)
 
 
-def _grader() -> str:
-    return digest(__version__, code_digest())
-
-
 def _current(files: ClaimFiles) -> Grade | None:
     """The stored grade, if today's grader gave it."""
     grade = files.grade()
-    return grade if grade and grade.grader == _grader() else None
+    return grade if grade and not grade.outdated else None
 
 
 def _store(files: ClaimFiles, graded: Graded) -> Grade:
-    return files.store(graded.amended(grader=_grader()).grade, graded.log)
+    return files.store(graded.grade, graded.log)
 
 
 def _result(trial: Trial, task: PreparedTask, grade: Grade, **fields: Any) -> Result:

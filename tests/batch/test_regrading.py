@@ -7,7 +7,7 @@ import pytest
 import probe_resume
 from probe_resume import InputError
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer
-from support.shop import BROKEN, MEND, MENDED, patch, shop_row, write_tasks
+from support.shop import BROKEN, HIDDEN_TEST, MEND, MENDED, VISIBLE_TEST, patch, shop_row, write_tasks
 from support.shop_agents import SUBMIT, bash, playing, rows
 
 
@@ -17,7 +17,7 @@ def as_an_earlier_release_left_it(out, misjudged=True, has_states=False):
         state.unlink()
     wrong = {"resolved": False} if misjudged else {}
     for file in out.rglob("*.grade.json"):
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"grader": None} | wrong))
+        file.write_text(json.dumps(json.loads(file.read_text()) | wrong))
     manifest = out / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": "0.0.9"}))
     if misjudged:
@@ -85,9 +85,11 @@ def test_changed_tasks_are_used_only_when_named(tasks, out, cache, tmp_path):
     row = {"instance_id": "shop", "model_name_or_path": "m", "model_patch": patch("shop.py", BROKEN, MENDED)}
     (tmp_path / "patches.jsonl").write_text(json.dumps(row))
     assert probe_resume.grade(tasks, tmp_path / "patches.jsonl", out, cache=cache).outcomes == {"resolved": 1}
-    write_tasks(tasks.parent, shop_row(FAIL_TO_PASS=["tests/test_shop.py::test_absent"]))
+    # The reference still passes these tests, and the prediction does not.
+    stricter = patch("tests/test_shop.py", VISIBLE_TEST, HIDDEN_TEST + "    assert bill.__doc__\n")
+    documented = patch("shop.py", BROKEN, MENDED.replace(":\n", ':\n    "Doc."\n'))
+    write_tasks(tasks.parent, shop_row(test_patch=stricter, patch=documented))
     with pytest.raises(InputError, match="'shop' has changed"):
         probe_resume.regrade(out, tmp_path / "new", cache=cache)
-    assert probe_resume.regrade(out, tmp_path / "new", tasks=str(tasks), cache=cache).outcomes == {
-        "excluded": 1
-    }
+    batch = probe_resume.regrade(out, tmp_path / "new", tasks=str(tasks), cache=cache)
+    assert batch.outcomes == {"unresolved": 1}
