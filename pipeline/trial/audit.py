@@ -3,31 +3,33 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from probe_resume.graders.grader import Grader
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import Audit, AuditedCheck, CheckRun, ClaimResult
 from probe_resume.pipeline.sandbox.interface import Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
+from probe_resume.pipeline.sandbox.network.connected import Network
+from probe_resume.pipeline.trial.prepare import PreparedTask
 
 _log = logging.getLogger(__name__)
 
 
-def audited(claims: Sequence[ClaimResult], grader: Grader, timeout: float) -> tuple[ClaimResult, ...]:
+def audited(claims: Sequence[ClaimResult], task: PreparedTask, timeout: float) -> tuple[ClaimResult, ...]:
     """`claims` are graded. The findings go into the result alone, and never into the transcript."""
     scripts = dict.fromkeys(each.script for claim in claims for each in claim.checks if each.fails_on_claim)
-    runs = _on_reference(list(scripts), grader, timeout) if scripts and grader.has_reference else {}
+    runs = _on_reference(list(scripts), task, timeout) if scripts and task.grader.has_reference else {}
     return tuple(_with_audit(claim, runs) for claim in claims)
 
 
 @phase("auditing")
-def _on_reference(scripts: Sequence[str], grader: Grader, timeout: float) -> dict[str, CheckRun | None]:
+def _on_reference(scripts: Sequence[str], task: PreparedTask, timeout: float) -> dict[str, CheckRun | None]:
     # Imported here, since grading a patch needs no agent.
     from probe_resume.pipeline.agents.critics.checks import run_check
 
     runs = {}
     try:
-        with grader.reference_state() as reference:
+        with task.grader.reference_state() as solved:
+            reference = Network(task.network).attach(solved)  # as the checks had on the claim
             for script in scripts:
                 runs[script] = run_check(script, reference, timeout)
     except (HarnessFault, Ungradable, Wrecked) as problem:

@@ -45,7 +45,7 @@ def grade_review(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: 
         trial,
         task,
         grade,
-        claims=audited([graded], task.grader, trial.agents.command_timeout),
+        claims=audited([graded], task, trial.agents.command_timeout),
         cost_usd=loop.critic_usage.cost_usd,
         **loop.model_dump(include={"stop", "seconds", "critic_usage"}),
     )
@@ -74,7 +74,7 @@ def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: 
         trial,
         task,
         grade,
-        claims=audited(graded, task.grader, trial.agents.command_timeout),
+        claims=audited(graded, task, trial.agents.command_timeout),
         patch_resolved=patch_resolved,
         unrecorded=sorted({name for each in grades for name in each.unrecorded}),
         cost_usd=(loop.actor_usage + loop.critic_usage).cost_usd,

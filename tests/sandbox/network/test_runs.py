@@ -1,7 +1,6 @@
 """Whole runs. Every allowed host is a mirror on loopback."""
 
 import json
-import os
 import shutil
 import subprocess
 from email.utils import formatdate
@@ -221,7 +220,7 @@ def test_a_terminal_bench_verifier_is_recorded_once_and_grades_with_its_sites_st
         flags += [
             "--network=verifier",
             "--repeats=1",
-            f"--backend={os.environ.get('B', 'local')}",
+            "--backend=local",
             "--workers=1",
         ]
         done = cli("validate", task, "--out", tmp_path / "validated", *flags)
