@@ -105,8 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(411)
         elif len(length) > 12 or int(length) > MAX_REQUEST_BYTES:
             self.send_error(413)
-        else:
-            self._answer(self, self.rfile.read(int(length)))
+        elif len(content := self.rfile.read(int(length))) == int(length):  # or else the client was killed
+            self._answer(self, content)
 
     do_GET = do_POST
 
