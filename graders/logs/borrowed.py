@@ -19,6 +19,7 @@ from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.records import TestStatus
 
 CPU_SECONDS = 60.0
+NEEDS_EXTRA = "The rarer runners need the `swebench` extra: pip install '.[swebench]' in the checkout."
 
 _STATUSES: dict[str, TestStatus] = {"PASSED": "passed", "SKIPPED": "skipped", "XFAIL": "xfailed"}
 _NEED_THE_VERSION = ("parse_log_lighthouse", "parse_log_next")
@@ -38,7 +39,7 @@ def require(parser: str, ours: Iterable[str]) -> None:
     if close := difflib.get_close_matches(parser.removeprefix("parse_log_"), stems, n=1, cutoff=0.8):
         message += f" Did you mean {stems[close[0]]!r}?"
     if not installed:
-        message += " The rarer runners need the `swebench` extra: pip install '.[swebench]' in the checkout."
+        message += f" {NEEDS_EXTRA}"
     raise InputError(message)
 
 

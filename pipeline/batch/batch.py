@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from probe_resume.pipeline.batch.budget import BatchBudget
@@ -12,12 +12,14 @@ from probe_resume.pipeline.batch.executor import follow, run_trials
 from probe_resume.pipeline.batch.options import BatchOptions
 from probe_resume.pipeline.batch.progress import Progress
 from probe_resume.pipeline.batch.regrading import with_regrading
+from probe_resume.pipeline.batch.survey import Plan, plan_of, require_graders
 from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.records import Outcome, Result
 from probe_resume.pipeline.environments.spec import ImageEnvironment, local_folder
 from probe_resume.pipeline.runs.folder import RunFolder
 from probe_resume.pipeline.runs.manifest import RunManifest
+from probe_resume.pipeline.runs.results import RESULTS, read_results
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTasks
@@ -35,6 +37,7 @@ class Batch:
     stopped: BatchStopped | None = None
     spent_usd: float | None = 0.0  # interrupted tries included; None: the price is unknown
     regraded: bool = False  # this command graded again what an earlier grader had scored
+    plan: Plan | None = None  # with `dry_run`, which leaves the folder as it is
 
 
 def carry_out(
@@ -58,7 +61,8 @@ def carry_out(
         known = list({each.key: each for each in (*known, *regraded) if each.key not in taken}.values())
         # Tasks that failed before go last, so that they cannot stop the batch before the others get a turn.
         failed = {key[0] for key, is_final in found.items() if not is_final}
-        pending.sort(key=lambda trial: trial.key[0] in failed)
+        if not options.scheduler:  # on a cluster, the workers grade
+            require_graders({trial.key[0]: trial.loaded for trial in pending}.values())
         if first := next((trial for trial in pending if trial.calls_models), None):
             _check_agents(first, manifest.source, folder.path, options, capped=cap is not None)
         if trials and trials[0].agents:
@@ -78,7 +82,8 @@ def carry_out(
     if again := sum(trial.earlier is not None for trial in pending):
         _log.warning("Trials to grade again with today's grader, which calls no model: %d.", again)
     if pending:
-        follow(run_trials(pending, folder, manifest.run_id, options, budget), budget, progress, folder.record)
+        results = run_trials(pending, failed, folder, manifest.run_id, options, budget)
+        follow(results, budget, progress, folder.record)
     elif not options.scheduler:
         # A command may have been killed after its last trial. Opening its backend sweeps up after it.
         with suppress(InputError), PreparedTasks(options.sandbox) as tasks:
@@ -87,6 +92,31 @@ def carry_out(
     return Batch(
         folder.path, outcomes, progress.pending, stopped, budget.spent.cost_usd, bool(again or regraded)
     )
+
+
+def dry_run(out: Path, trials: Sequence[Trial], options: BatchOptions, cap: float | None) -> Batch:
+    """What `carry_out` would need."""
+    results = list(read_results(out)) if (out / RESULTS).is_file() else []
+    finished = {result.key for result in results if result.is_final}
+    pending = [trial for trial in trials if trial.key not in finished]
+    tasks = list({trial.key[0]: trial.loaded for trial in pending}.values())
+    plan = Plan(len(tasks)) if options.scheduler else plan_of(tasks, options.sandbox)
+    missing = plan.missing
+    if not options.scheduler and (agents := next((x.agents for x in pending if x.calls_models), None)):
+        from probe_resume.pipeline.trial.solve import check_models
+
+        try:
+            check_models(agents, cap is not None)
+        except InputError as problem:
+            missing = missing | {str(problem): []}
+    plan = replace(
+        plan,
+        tasks=len({trial.key[0] for trial in trials}),
+        trials=len(trials),
+        finished=len(trials) - len(pending),
+        missing=missing,
+    )
+    return Batch(out, Counter(result.outcome for result in results), len(pending), plan=plan)
 
 
 def keep_out_of_sandboxes(tasks: Iterable[LoadedTask], places: Mapping[str, Path]) -> None:

@@ -1,17 +1,25 @@
 """Measures and frees the cache. The folder may hold the user's own files too, and those are never touched."""
 
+import os
 import re
-import subprocess
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from probe_resume.pipeline.core.cache import hold_cache, remove
+from probe_resume.pipeline.core.cache import disk_usage, hold_cache, remove
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.sandbox.backends import open_backend
+from probe_resume.pipeline.sandbox.images.store import GB, ImageStore, total
+from probe_resume.pipeline.sandbox.images.unpacked import UnpackedImages
+from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
+
+if TYPE_CHECKING:
+    from probe_resume.pipeline.sandbox.docker.backend import DockerBackend
 
 _SHELVES = {
     "mirrors": "git mirrors",
@@ -25,6 +33,7 @@ _SHELVES = {
     "downloads": "recorded downloads",
     "agents": "command-line agents",
     "uploads": "sources sent to this worker",
+    "pauses": "notes of pull limits",
     "served": "notes of this worker",
 }
 _ENTRY = re.compile(r"[0-9a-f]{20,64}(\.(git|json))?(\.(lock|partial))?")
@@ -34,44 +43,80 @@ _ENTRY = re.compile(r"[0-9a-f]{20,64}(\.(git|json))?(\.(lock|partial))?")
 class Part:
     name: str
     size: int  # bytes
-    free: Callable[[], None]
+    free: Callable[[], bool]  # False: it is in use
 
 
 @contextmanager
-def cache_parts(settings: SandboxSettings, *, to_free: bool) -> Iterator[list[Part]]:
-    """With `to_free`, no batch can use the cache meanwhile. Raises InputError if one does."""
-    cache = settings.cache
+def cache_parts(settings: SandboxSettings, kinds: Collection[str], *, to_free: bool) -> Iterator[list[Part]]:
+    """Those of `kinds`, or all. With `to_free`, no batch may use the cache: InputError if one does."""
+    cache, known = settings.cache, ("environments", "docker", *_SHELVES)
+    if unknown := [kind for kind in kinds if kind not in known]:
+        raise InputError(f"The cache has no part {unknown[0]!r}. It has: {', '.join(known)}.")
     if not cache.is_dir():
         yield []
         return
     with ExitStack() as held:
         held.enter_context(hold_cache(cache, alone=to_free))
         layers = [path for path in cache.iterdir() if re.fullmatch(r"layers-\d+(\.partial)?", path.name)]
-        found = {"environments and images": layers} | {
-            name: [path for path in (cache / shelf).glob("*") if _ENTRY.fullmatch(path.name)]
-            for shelf, name in _SHELVES.items()
+        found = {("environments", "built environments and unpacked images"): layers} | {
+            (shelf, about): [path for path in (cache / shelf).glob("*") if _ENTRY.fullmatch(path.name)]
+            for shelf, about in _SHELVES.items()
         }
         parts = [
-            Part(name, _size(paths), partial(_remove_all, paths)) for name, paths in found.items() if paths
+            Part(f"{kind}: {about}", disk_usage(paths), partial(_remove_all, paths))
+            for (kind, about), paths in found.items()
+            if paths and kind in (kinds or known)
         ]
-        if (cache / "docker").is_dir():
-            from probe_resume.pipeline.sandbox.docker.backend import DockerBackend
-
-            with suppress(InputError):  # no engine runs now
-                engine = held.enter_context(open_backend(settings.model_copy(update={"backend": "docker"})))
-                assert isinstance(engine, DockerBackend)
-                engine.sweep()
-                parts.append(Part("images in Docker", engine.cached_bytes(), engine.free_cache))
+        if "docker" in (kinds or known) and (engine := _docker(settings, held)):
+            parts.append(Part("docker: our images in the engine", engine.images.size(), engine.free_cache))
         yield parts
 
 
-def _size(paths: list[Path]) -> int:
-    names = b"\0".join(map(bytes, paths))
-    usage = subprocess.run(["xargs", "-0", "du", "-sk", "--"], input=names, capture_output=True).stdout
-    return 1024 * sum(map(int, re.findall(rb"^(\d+)\t", usage, re.MULTILINE)))
+@contextmanager
+def image_parts(settings: SandboxSettings, patterns: Collection[str], max_gb: float) -> Iterator[list[Part]]:
+    """The images to remove so that each backend's fit in `max_gb`. Batches may go on: theirs stay."""
+    if not settings.cache.is_dir():
+        yield []
+        return
+    with ExitStack() as held:
+        held.enter_context(hold_cache(settings.cache))
+        parts = []
+        for store in _image_stores(settings, held):
+            left = store.images()
+            for image in list(left):
+                is_named = any(image.reference == x or fnmatchcase(image.reference, x) for x in patterns)
+                if (is_named or not patterns) and (before := total(left)) >= max_gb * GB:
+                    left.remove(image)
+                    parts.append(
+                        Part(image.reference, before - total(left), partial(store.evict, image.reference))
+                    )
+        yield parts
 
 
-def _remove_all(paths: list[Path]) -> None:
+def _image_stores(settings: SandboxSettings, held: ExitStack) -> Iterator[ImageStore[Any]]:
+    """Root has one folder of layers for the live backend, and an unprivileged user's for the local one."""
+    for folder in sorted(settings.cache.glob("layers-*")):
+        if (user := folder.name.removeprefix("layers-")).isdecimal() and os.geteuid() in (0, int(user)):
+            layers = LayerStore(settings.cache, None if int(user) == os.geteuid() else int(user))
+            yield UnpackedImages(held.enter_context(closing(layers)), None)
+    if engine := _docker(settings, held):
+        yield engine.images
+
+
+def _docker(settings: SandboxSettings, held: ExitStack) -> "DockerBackend | None":
+    """None where this cache was never used with an engine, or none runs now."""
+    if (settings.cache / "docker").is_dir():
+        from probe_resume.pipeline.sandbox.docker.backend import DockerBackend
+
+        with suppress(InputError):
+            engine = held.enter_context(open_backend(settings.model_copy(update={"backend": "docker"})))
+            assert isinstance(engine, DockerBackend)
+            engine.sweep()
+            return engine
+    return None
+
+
+def _remove_all(paths: list[Path]) -> bool:
     for path in paths:
         # Renamed first, so that an interrupted removal leaves no half of an entry that looks whole.
         doomed = path if path.suffix in (".lock", ".partial") else path.with_name(f"{path.name}.partial")
@@ -84,3 +129,4 @@ def _remove_all(paths: list[Path]) -> None:
         if path.parent.name in _SHELVES:
             with suppress(OSError):  # it holds more
                 path.parent.rmdir()
+    return True

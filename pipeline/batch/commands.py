@@ -12,7 +12,7 @@ from probe_resume import __version__
 from probe_resume.graders.answer_key import Unsupported
 from probe_resume.graders.grader import code_digest
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, REVIEW, AgentSettings
-from probe_resume.pipeline.batch.batch import Batch, carry_out, keep_out_of_sandboxes
+from probe_resume.pipeline.batch.batch import Batch, carry_out, dry_run, keep_out_of_sandboxes
 from probe_resume.pipeline.batch.options import (
     DEFAULT_WORKERS,
     BatchOptions,
@@ -22,10 +22,13 @@ from probe_resume.pipeline.batch.options import (
     ReviewOptions,
     RunOptions,
 )
-from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.batch.schedule import task_order
+from probe_resume.pipeline.batch.survey import Survey, announce
+from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import NO_PREDICTION, Result
+from probe_resume.pipeline.core.text import disk_size
 from probe_resume.pipeline.core.threads import Stopper, on_threads
 from probe_resume.pipeline.runs.folder import GRADABLE_TASKS, TASK_MANIFEST, RunFolder
 from probe_resume.pipeline.runs.manifest import MANIFEST, Command, RunManifest, read_run_manifest
@@ -49,6 +52,10 @@ from probe_resume.pipeline.trial.plan import GOLD, Trial
 from probe_resume.pipeline.trial.prepare import PreparedTasks
 
 MAX_TRIALS = 1_000_000
+_OVER_THE_CAP = (
+    "These tasks' images do not fit in {}. Raise --max-image-gb, or choose fewer tasks. "
+    "`run` needs no `prepare`: it pulls images as it goes, and removes those whose trials are done."
+)
 
 
 def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) -> Batch:
@@ -99,7 +106,7 @@ def validate(source: str, out: Path, options: BatchOptions) -> Batch:
     grading = options.part(GradingOptions)
     trials = [Trial(loaded, grading, GOLD, validate_only=True) for loaded in tasks]
     batch = _start(_manifest("validate", source, tasks, options), trials, out, options)
-    if not batch.stopped:
+    if not (batch.stopped or batch.plan):
         _write_gradable(source, tasks, options, out)
     return batch
 
@@ -154,6 +161,8 @@ def prepare(source: str, options: PrepareOptions) -> dict[str, Exception | None]
                 task.prepare()
         except (HarnessFault, InputError, Ungradable, OSError) as problem:
             return loaded.task.instance_id, problem
+        finally:
+            prepared.drop(loaded)
         return loaded.task.instance_id, None
 
     tasks = load_tasks(source, options)
@@ -162,8 +171,15 @@ def prepare(source: str, options: PrepareOptions) -> dict[str, Exception | None]
     stopper = Stopper()
     with PreparedTasks(options.sandbox) as prepared:
         prepared.require_a_backend(tasks)
-        built = filter(None, on_threads(build, tasks, options.workers or DEFAULT_WORKERS, stopper))
-        found = dict(tqdm(built, "Preparing", len(tasks), unit="task", disable=None))
+        announce(survey := Survey(tasks, prepared.backends))
+        by_id = {each.task.instance_id: each for each in tasks}
+        ordered = [by_id[name] for name in task_order((each.task for each in tasks), survey)]
+        built = filter(None, on_threads(build, ordered, options.workers or DEFAULT_WORKERS, stopper))
+        found = {}
+        for name, problem in tqdm(built, "Preparing", len(tasks), unit="task", disable=None):
+            found[name] = problem
+            if cap := survey.exceeded_cap():  # more pulls would only push out what has been prepared
+                stopper.stop(BatchStopped(_OVER_THE_CAP.format(disk_size(cap))))
     if stopper.stopped:
         raise HarnessFault(str(stopper.stopped))
     return {loaded.task.instance_id: found[loaded.task.instance_id] for loaded in tasks}
@@ -286,6 +302,8 @@ def _start(
     if options.tiers:
         tiers = read_manifest(user_path(options.tiers))
         refuse_circular(tiers, out / RESULTS, {trial.model for trial in trials})
+    if options.dry_run:
+        return dry_run(out, trials, options, cap)
     with RunFolder(out) as folder:
         manifest = folder.reconcile(manifest, type(options)().to_store("binding"))
         return carry_out(folder, manifest, trials, options, known, cap)

@@ -3,17 +3,20 @@
 import logging
 import re
 import resource
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing, suppress
 from importlib.util import find_spec
 
 from probe_resume.pipeline.batch.budget import BatchBudget
 from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, BatchOptions
 from probe_resume.pipeline.batch.progress import Progress
+from probe_resume.pipeline.batch.schedule import Schedule, trial_order
+from probe_resume.pipeline.batch.survey import Survey, announce
 from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.core.threads import on_threads
 from probe_resume.pipeline.runs.folder import RunFolder
+from probe_resume.pipeline.sandbox.images.backoff import watching_pauses
 from probe_resume.pipeline.sandbox.interruption import interruptible
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTasks
@@ -26,16 +29,22 @@ Results = Generator[Result | None]
 
 
 def run_trials(
-    trials: Sequence[Trial], folder: RunFolder, run_id: str, options: BatchOptions, budget: BatchBudget
+    trials: Sequence[Trial],
+    last: Collection[str],
+    folder: RunFolder,
+    run_id: str,
+    options: BatchOptions,
+    budget: BatchBudget,
 ) -> Results:
+    """The tasks in `last` go after all others."""
     _allow_many_files()
     if not options.scheduler:
-        return _run_on_threads(trials, folder, options, budget)
+        return _run_on_threads(trials, last, folder, options, budget)
     if not find_spec("distributed"):
         raise InputError("--scheduler needs Dask. Install probe-resume with its `cluster` extra.")
     from probe_resume.pipeline.batch.cluster.coordinator import run_on_cluster
 
-    return run_on_cluster(trials, folder, run_id, options, budget)
+    return run_on_cluster(trial_order(trials, last), folder, run_id, options, budget)
 
 
 def follow(
@@ -58,14 +67,38 @@ def follow(
                     budget.stop(stop)
 
 
+class _Postponed(BatchStopped):
+    """Ends a trial that is waiting for a pull limit. As for any stop, nothing is recorded."""
+
+
 def _run_on_threads(
-    trials: Sequence[Trial], folder: RunFolder, options: BatchOptions, budget: BatchBudget
+    trials: Sequence[Trial],
+    last: Collection[str],
+    folder: RunFolder,
+    options: BatchOptions,
+    budget: BatchBudget,
 ) -> Results:
-    def work(trial: Trial) -> Result:
+    def work(trial: Trial) -> Result | None:
+        def give_way(registry: str, resumes_at: float) -> None:
+            if schedule.has_other_work(trial, registry, resumes_at):
+                raise _Postponed
+
         try:
-            return run_trial(trial, folder.trial(trial.key), tasks, budget)
+            with watching_pauses(give_way):
+                result = run_trial(trial, folder.trial(trial.key), tasks, budget)
+        except _Postponed:
+            result = None
         finally:
             budget.running.pop(trial.key, None)
+        if not result:
+            schedule.put_back(trial)
+            return None
+        if schedule.finish(trial):
+            tasks.drop(trial.loaded)  # so that its image can go
+        return result
+
+    def give_up(*_: object) -> None:
+        raise _Postponed
 
     def check_wanted() -> None:
         if budget.stopped:
@@ -77,15 +110,20 @@ def _run_on_threads(
             with (
                 suppress(Exception),
                 interruptible(check_wanted),
+                watching_pauses(give_up),
                 tasks.use(trial.loaded, trial.grading) as task,
             ):
                 task.prepare()
                 task.validate()
 
     with PreparedTasks(options.sandbox) as tasks:
-        tasks.require_a_backend(trial.loaded for trial in trials)
+        loaded = {trial.key[0]: trial.loaded for trial in trials}.values()
+        tasks.require_a_backend(loaded)
+        announce(survey := Survey(loaded, tasks.backends))
+        ordered = trial_order(trials, last, survey)
+        schedule = Schedule(ordered, survey, measure_first=options.max_image_gb is not None)
         yield None
-        yield from on_threads(work, trials, options.workers or DEFAULT_WORKERS, budget, get_ready)
+        yield from on_threads(work, schedule, options.workers or DEFAULT_WORKERS, budget, get_ready)
 
 
 class _Errors:

@@ -50,7 +50,17 @@ class WorkerOptions(SandboxOptions):
     ] = None
 
 
-class PrepareOptions(WorkerOptions, TaskOptions):
+class DryRunOptions(SandboxOptions):
+    dry_run: Annotated[
+        bool, Option(None, "Only show the tasks' number, what is cached, and what they need.", "no")
+    ] = False
+
+
+class PlanOptions(DryRunOptions, TaskOptions):
+    """For `tasks`."""
+
+
+class PrepareOptions(WorkerOptions, PlanOptions):
     agent: Annotated[str | None, Option("NAME", "Also build this command-line agent's program.")] = None
 
 
@@ -58,7 +68,7 @@ class OpenOptions(SandboxOptions, GradingOptions, LoadOptions):
     """For `open_task`."""
 
 
-class ShellOptions(SandboxOptions, LoadOptions):
+class ShellOptions(DryRunOptions, LoadOptions):
     reference: Annotated[bool, Option(None, "With the task's own solution applied.")] = False
     claim: Annotated[PositiveInt | None, Option("N", "In this claim of a run, counted from 1.")] = None
     trial: Annotated[NonNegativeInt | None, Option("N", "The claim's trial. Default: 0, the first.")] = None
@@ -78,7 +88,7 @@ class RegradeOptions(ExecutorOptions):
     )
 
 
-class BatchOptions(ExecutorOptions, TaskOptions):
+class BatchOptions(ExecutorOptions, PlanOptions):
     """For `validate`, and shared by `grade` and `run`."""
 
 

@@ -30,9 +30,10 @@ from probe_resume.pipeline.trial.states import restore_state
 _log = logging.getLogger(__name__)
 
 
-@contextmanager
-def state_to_enter(source: str, instance_id: str, options: ShellOptions) -> Iterator[Snapshot]:
-    """`source` is a task set or a run folder. The task is built if need be, and not validated."""
+def choose_task(
+    source: str, instance_id: str, options: ShellOptions
+) -> tuple[LoadedTask, SandboxSettings, Result | None]:
+    """`source` is a task set or a run folder. The result is that of the claim, if one is asked for."""
     run, result, sandbox = user_path(source), None, options.sandbox
     if options.claim is None and (options.trial is not None):
         raise InputError("--trial chooses among claims. Give --claim N too.")
@@ -50,6 +51,13 @@ def state_to_enter(source: str, instance_id: str, options: ShellOptions) -> Iter
     if result and result.backend and sandbox.backend == "auto":
         sandbox = sandbox.model_copy(update={"backend": result.backend})
     keep_out_of_sandboxes([loaded], {"The cache": sandbox.cache})
+    return loaded, sandbox, result
+
+
+@contextmanager
+def state_to_enter(source: str, instance_id: str, options: ShellOptions) -> Iterator[Snapshot]:
+    """The task is built if need be, and not validated."""
+    loaded, sandbox, result = choose_task(source, instance_id, options)
     try:
         with PreparedTasks(sandbox) as tasks, tasks.use(loaded, GradingOptions()) as task:
             task.prepare()
@@ -57,7 +65,7 @@ def state_to_enter(source: str, instance_id: str, options: ShellOptions) -> Iter
             if options.reference or (result and result.model == GOLD):
                 chosen = task.grader.reference_state()
             elif result and options.claim:
-                chosen = _claimed_state(task, TrialFolder.of(run, result), options.claim)
+                chosen = _claimed_state(task, TrialFolder.of(user_path(source), result), options.claim)
             with chosen as state:
                 yield state
     except Ungradable as problem:

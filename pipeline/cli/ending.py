@@ -18,6 +18,7 @@ from probe_resume.pipeline.runs.results import read_results
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.batch.batch import Batch
+    from probe_resume.pipeline.batch.survey import Plan
 
 _CAUSES_SHOWN = 3
 _INTERRUPTED = 130  # as shells report Ctrl-C
@@ -25,6 +26,9 @@ _INTERRUPTED = 130  # as shells report Ctrl-C
 
 def finish(batch: "Batch", show: Callable[[Path], None] = lambda folder: report([folder])) -> None:
     """A stopped batch shows no rates: the trials that end first are not a fair sample."""
+    if batch.plan:
+        show_plan(batch.plan)
+        return
     if batch.stopped:
         done, left = count(batch.outcomes.total(), "trial"), count(batch.pending, "trial")
         _say(f"Stopped. {batch.stopped}")
@@ -41,6 +45,11 @@ def finish(batch: "Batch", show: Callable[[Path], None] = lambda folder: report(
         for cause, times in causes.most_common(_CAUSES_SHOWN):
             _say(f"  {times} x {' '.join(cause.split())[:600]}")
         raise Exit(1)
+
+
+def show_plan(plan: "Plan") -> None:
+    for line in plan.lines():
+        print(visible(line))
 
 
 def exit_after(stop: BatchStopped) -> Exit:

@@ -6,6 +6,7 @@ from typer import Exit, Option
 
 from probe_resume.pipeline.batch.options import PrepareOptions, SandboxOptions
 from probe_resume.pipeline.cli import options
+from probe_resume.pipeline.cli.ending import show_plan
 from probe_resume.pipeline.cli.options import with_flags
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.text import count, visible
@@ -36,8 +37,13 @@ def doctor(**flags: Any) -> None:
 def prepare(tasks: options.Tasks, **flags: Any) -> None:
     """Build and cache every environment. After this, only the model needs a network."""
     from probe_resume.pipeline.batch import commands
+    from probe_resume.pipeline.batch.survey import plan_of
+    from probe_resume.pipeline.tasks.load import load_tasks
 
     chosen = PrepareOptions.gather(flags)
+    if chosen.dry_run:
+        show_plan(plan_of(load_tasks(tasks, chosen), chosen.sandbox))
+        return
     found = commands.prepare(tasks, chosen)
     problems = {name: problem for name, problem in found.items() if problem}
     for name, problem in problems.items():
@@ -50,16 +56,37 @@ def prepare(tasks: options.Tasks, **flags: Any) -> None:
 
 @with_flags(SandboxOptions, only=["cache"])
 def clean(
-    dry_run: Annotated[bool, Option("--dry-run", help="Only show what is there.")] = False, **flags: Any
+    kinds: Annotated[
+        list[str] | None,
+        Option("--part", metavar="NAME", help="Only this part, as --dry-run names it; repeatable."),
+    ] = None,
+    patterns: Annotated[
+        list[str] | None,
+        Option(
+            "--image", metavar="PATTERN", help="Only images with such a name, as in '*django*'; repeatable."
+        ),
+    ] = None,
+    max_image_gb: Annotated[
+        float | None,
+        Option(min=0, metavar="N", help="Only images, the longest unused first, down to this size."),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show what would go.")] = False,
+    **flags: Any,
 ) -> None:
-    """Show and free the cache. Run folders are never touched."""
-    from probe_resume.pipeline.batch.cleaning import cache_parts
+    """Show and free the cache, or some of it. Run folders are never touched."""
+    from probe_resume.pipeline.batch.cleaning import cache_parts, image_parts
 
     settings = SandboxOptions.gather(flags).sandbox
-    with cache_parts(settings, to_free=not dry_run) as parts:
+    if patterns or max_image_gb is not None:
+        if kinds:
+            raise InputError("--part cannot go with --image or --max-image-gb.")
+        chosen = image_parts(settings, patterns or (), max_image_gb or 0)
+    else:
+        chosen = cache_parts(settings, kinds or (), to_free=not dry_run)
+    total = 0.0
+    with chosen as parts:
         for part in parts:
-            print(f"{part.size / 2**20:>10,.1f} MB  {part.name}")
-            if not dry_run:
-                part.free()
-    total = sum(part.size for part in parts) / 2**20
+            stays = not (dry_run or part.free())
+            print(visible(f"{part.size / 2**20:>10,.1f} MB  {part.name}{' (in use, so it stays)' * stays}"))
+            total += 0 if stays else part.size / 2**20
     print(f"{total:>10,.1f} MB  {'in' if dry_run else 'freed from'} {settings.cache}")

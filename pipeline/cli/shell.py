@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from probe_resume.pipeline.batch.options import ShellOptions
+from probe_resume.pipeline.cli.ending import show_plan
 from probe_resume.pipeline.cli.options import with_flags
 
 
@@ -20,10 +21,15 @@ def shell(
     **flags: Any,
 ) -> None:
     """Open a throwaway shell in a task's start, in its reference solution, or in a claim of a run."""
-    from probe_resume.pipeline.batch.shell import state_to_enter
+    from probe_resume.pipeline.batch.shell import choose_task, state_to_enter
+    from probe_resume.pipeline.batch.survey import plan_of
     from probe_resume.pipeline.sandbox.shell.attach import run_command, run_terminal
 
-    with state_to_enter(source, only, ShellOptions.gather(flags)) as state:
+    if (chosen := ShellOptions.gather(flags)).dry_run:
+        loaded, sandbox, _ = choose_task(source, only, chosen)
+        show_plan(plan_of([loaded], sandbox))
+        return
+    with state_to_enter(source, only, chosen) as state:
         if command is None and not sys.stdin.isatty():
             command = os.fsdecode(sys.stdin.buffer.read())
         status = run_terminal(state) if command is None else run_command(state, command)

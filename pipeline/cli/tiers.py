@@ -45,6 +45,7 @@ def tiers(
         list[Path] | None,
         Option(parser=options.path, metavar="FILE", help="Rows of instance_id and labels; repeatable."),
     ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show the tiers, and write nothing.")] = False,
     **flags: Any,
 ) -> None:
     """Give tasks tiers and labels, and write a manifest. Lists override results or a column."""
@@ -75,9 +76,11 @@ def tiers(
     if lists:
         steps.append(tiering.from_lists([_tier_and_file(item) for item in lists], loaded, rest))
     manifest = tiering.manifest_of(source, loaded, steps, labelled)
-    write_manifest(manifest, out)
-    for line in (manifest.provenance.rule, tally(manifest.tiers.values()), f"Use it with --tiers {out}"):
+    for line in (manifest.provenance.rule, tally(manifest.tiers.values())):
         print(visible(line))
+    if not dry_run:
+        write_manifest(manifest, out)
+        print(visible(f"Use it with --tiers {out}"))
 
 
 def _tier_and_file(item: str) -> tuple[str, Path]:

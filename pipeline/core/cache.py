@@ -2,8 +2,9 @@
 
 import fcntl
 import os
+import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,6 +59,13 @@ def cached(entry: Path, build: Callable[[Path], object]) -> Path:
             finally:
                 remove(partial)
     return entry
+
+
+def disk_usage(paths: Iterable[Path]) -> int:
+    """In bytes."""
+    names = b"\0".join(map(bytes, paths))
+    usage = subprocess.run(["xargs", "-0r", "du", "-sk", "--"], input=names, capture_output=True).stdout
+    return 1024 * sum(map(int, re.findall(rb"^(\d+)\t", usage, re.MULTILINE)))
 
 
 def remove(path: Path) -> None:

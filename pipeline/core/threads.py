@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from probe_resume.pipeline.core.errors import BatchStopped, CapReached
 
@@ -28,9 +28,26 @@ class Stopper:
             raise BatchStopped(str(self.stopped))
 
 
+class Waiting(Generic[Item]):
+    """The items that have not been started, first come, first served."""
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._items = deque(items)
+
+    def __bool__(self) -> bool:
+        return bool(self._items)
+
+    def take(self) -> Item | None:
+        """None: none should start until one that is running has ended."""
+        return self._items.popleft()
+
+    def upcoming(self) -> Item | None:
+        return self._items[0] if self._items else None
+
+
 def on_threads(
     work: Callable[[Item], Done],
-    items: Iterable[Item],
+    items: Iterable[Item] | Waiting[Item],
     workers: int,
     batch: Stopper,
     get_ready: Callable[[Item], None] | None = None,
@@ -40,16 +57,19 @@ def on_threads(
     BatchStopped from `work` stops the batch. So does any other exception, which is then raised here.
     `get_ready` is called on the next waiting item while every worker is busy.
     """
-    waiting = deque(items)
+    waiting = items if isinstance(items, Waiting) else Waiting(items)
     running: set[Future[Done]] = set()
     ahead: Future[None] | None = None
     with ThreadPoolExecutor(workers + 1, "worker") as pool:
         try:
             while running or (waiting and not batch.stopped):
                 while waiting and len(running) < workers and not batch.stopped:
-                    running.add(pool.submit(work, waiting.popleft()))
-                    if get_ready and waiting and len(running) == workers and (not ahead or ahead.done()):
-                        ahead = pool.submit(get_ready, waiting[0])
+                    if (item := waiting.take()) is None:
+                        break
+                    running.add(pool.submit(work, item))
+                    is_time = len(running) == workers and (not ahead or ahead.done())
+                    if get_ready and is_time and (upcoming := waiting.upcoming()) is not None:
+                        ahead = pool.submit(get_ready, upcoming)
                 done, running = wait(running, _SECONDS_BETWEEN_TICKS, FIRST_COMPLETED)
                 for future in done:
                     if isinstance(stop := future.exception(), BatchStopped):

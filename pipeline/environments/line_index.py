@@ -5,6 +5,7 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as _hash
 
-from probe_resume.pipeline.core.cache import cached
+from probe_resume.pipeline.core.cache import cached, remove
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.archives import StoredFile, texts_in
 
@@ -87,9 +88,20 @@ class LineIndex:
             np.save(folder / "keys.npy", index.keys)
             (folder / "places.json").write_text(json.dumps([index.places, list(index.paths)]))
 
-        folder = cached(cache / "indexes" / digest(key, _VERSION), build)
+        folder = cached(cls._folder(key, cache), build)
         places, paths = json.loads((folder / "places.json").read_bytes())
         return cls(np.load(folder / "keys.npy", mmap_mode="r"), places, set(paths))
+
+    @classmethod
+    def forget(cls, key: str, cache: Path) -> None:
+        """For a layer that nobody uses."""
+        with suppress(FileNotFoundError):
+            folder = cls._folder(key, cache)
+            remove(folder.rename(folder.with_suffix(".partial")))
+
+    @staticmethod
+    def _folder(key: str, cache: Path) -> Path:
+        return cache / "indexes" / digest(key, _VERSION)
 
     def spans(self, hashes: NDArray[np.uint64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         return self.keys.searchsorted(hashes), self.keys.searchsorted(hashes | _NUMBER_MASK, "right")

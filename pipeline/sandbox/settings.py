@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from probe_resume.pipeline.core.cache import default_cache
 from probe_resume.pipeline.core.lookup import is_import_path
@@ -33,7 +33,10 @@ class SandboxSettings(Options):
     base_image: Annotated[str, Option("IMAGE", "Under `environment` rows on Docker.")] = (
         "python:{python}-bookworm"
     )
-    max_image_gb: Annotated[PositiveInt, Option("N", "For all images that we pull or build.", "no")] = 100
+    max_image_gb: Annotated[
+        PositiveFloat | None,
+        Option("N", "For the images that we pull or build. Default: two thirds of the free disk.", "no"),
+    ] = None
 
     def for_task(self, memory_mb: int | None, disk_mb: int | None) -> Self:
         """With a task's own limits, but for those that the user changed."""

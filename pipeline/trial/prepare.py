@@ -128,6 +128,15 @@ class PreparedTasks(Resource):
                 task.users -= 1
             self._drop_idle(_KEPT_IDLE)
 
+    def drop(self, loaded: LoadedTask) -> None:
+        """Its trials are done, so its image need not stay."""
+        with self._lock:
+            task = self._tasks.get(loaded.task.instance_id)
+            if not task or task.users:
+                return
+            del self._tasks[loaded.task.instance_id]
+        task.close()
+
     def close(self) -> None:
         self._drop_idle(0)
         self.backends.close()

@@ -1,10 +1,11 @@
 """`--backend docker`."""
 
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from probe_resume.pipeline.core.cache import cached
-from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, Environment, ImageEnvironment, Source
 from probe_resume.pipeline.sandbox.docker.container import Host
@@ -14,23 +15,24 @@ from probe_resume.pipeline.sandbox.docker.image_cache import ImageCache
 from probe_resume.pipeline.sandbox.docker.lease import Lease, Remover
 from probe_resume.pipeline.sandbox.docker.recipes import Recipes
 from probe_resume.pipeline.sandbox.docker.sandbox import DockerSnapshot
+from probe_resume.pipeline.sandbox.images.store import Availability, KeepsImages
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot
 from probe_resume.pipeline.sandbox.prepare import run_setup_script
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 
 
-class DockerBackend(Backend):
+class DockerBackend(Backend, KeepsImages):
     name = "docker"
 
     def __init__(self, settings: SandboxSettings) -> None:
         self._engine = Engine()
         home = _home(settings.cache, self._engine)
         self._lease = Lease(self._engine, home)
-        self._images = ImageCache(self._engine, home, settings.max_image_gb * 2**30)
+        self.images: ImageCache = ImageCache(self._engine, home, settings.cache, settings.max_image_gb)
         self._remover = Remover()
         host = Host(self._engine, self._lease, self._remover, settings)
         self._watch = DiskWatch(host)
-        self._recipes = Recipes(host, self._watch, self._images, home / "surveys")
+        self._recipes = Recipes(host, self._watch, self.images, home / "surveys")
 
     def check(self) -> None:
         """Goes by the engine's own word, since starting a container would take a pull."""
@@ -48,6 +50,9 @@ class DockerBackend(Backend):
         if image and image.startswith(ARCHIVE_PREFIXES):
             return f"Docker does not run {image} as it is. Load it with `docker load`, and give its name."
         return None
+
+    def availability(self, environment: Environment) -> Availability:
+        return self._recipes.availability(environment)
 
     def base(self, environment: Environment) -> Snapshot:
         if obstacle := self.obstacle(environment):
@@ -69,20 +74,19 @@ class DockerBackend(Backend):
     def sweep(self) -> None:
         self._lease.sweep()
 
-    def cached_bytes(self) -> int:
-        """The disk taken in the engine by images that were pulled or built through this cache."""
-        return self._images.size()
-
-    def free_cache(self) -> None:
-        """Remove those images, but for any in use. Do it before the cache folder, which lists them, goes."""
+    def free_cache(self) -> bool:
+        """Remove our images. False where some are in use. Do it before the cache, which lists them, goes."""
         self.sweep()
         self._remover.wait()
-        self._images.shrink(0)
+        self.images.shrink(0)
+        return not self.images.size()
 
     def close(self) -> None:
         self._watch.close()
         self._remover.wait()
         self._lease.close()
+        with suppress(HarnessFault):  # the engine has gone, and the next command will
+            self.images.close()
         self._engine.close()
 
 

@@ -14,6 +14,7 @@ from docker.errors import APIError
 
 from probe_resume.pipeline.core.cache import cached
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
+from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.environments.requirements import requirements_of, variables_of
 from probe_resume.pipeline.environments.sources import folder_contents, source_layers
@@ -27,6 +28,8 @@ from probe_resume.pipeline.sandbox.docker.lease import RUN_LABEL
 from probe_resume.pipeline.sandbox.docker.reading import Reader
 from probe_resume.pipeline.sandbox.docker.sandbox import DockerSandbox, DockerSnapshot, Root
 from probe_resume.pipeline.sandbox.docker.writing import plan_edits
+from probe_resume.pipeline.sandbox.images.backoff import notice_limit, registry_of
+from probe_resume.pipeline.sandbox.images.store import Availability
 from probe_resume.pipeline.sandbox.interface import Entry
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.layers.stack import parts
@@ -60,8 +63,27 @@ class Recipes:
     def base(self, environment: Environment) -> DockerSnapshot:
         with ExitStack() as held:
             if isinstance(environment, BuiltEnvironment):
-                return self._built(environment, held)
+                snapshot = self._built(environment, held)
+                write_whole(self._built_note(environment), snapshot.image.id.encode())
+                return snapshot
             return self._of_image(environment, held)
+
+    def availability(self, environment: Environment) -> Availability:
+        engine = self._host.engine
+        if isinstance(environment, BuiltEnvironment):
+            with suppress(FileNotFoundError):
+                if engine.find_image(self._built_note(environment).read_text(encoding="utf-8")):
+                    return Availability(True)
+            name = self._base_image(environment)
+            return (
+                Availability(False)
+                if engine.find_image(name)
+                else Availability(False, name, registry_of(name))
+            )
+        image = environment.image or self._images.built_as(_dockerfile_key(environment))
+        if engine.find_image(image):
+            return Availability(True, image)
+        return Availability(False, image, environment.image and registry_of(image))
 
     def prepared(self, image: Image, launch: Launch) -> DockerSnapshot:
         return DockerSnapshot(Root(self._host, self._watch, image, launch), image)
@@ -100,7 +122,7 @@ class Recipes:
 
     def _built(self, environment: BuiltEnvironment, held: ExitStack) -> DockerSnapshot:
         cache, source = self._host.limits.cache, environment.source
-        name = self._host.limits.base_image.replace("{python}", environment.python)
+        name = self._base_image(environment)
         image, config = self._without_volumes(held.enter_context(self._images.pulled(name)), held)
         variables = _variables(config)
         setting_up = Launch(workdir="/", env=variables)
@@ -119,6 +141,14 @@ class Recipes:
         image = held.enter_context(self.after_running(image, setting_up, requirements, add_requirements))
         variables |= variables_of(environment, variables.get("PATH", SYSTEM_PATH))
         return self.with_source(image, Launch(workdir=environment.workdir, env=variables), source)
+
+    def _base_image(self, environment: BuiltEnvironment) -> str:
+        return self._host.limits.base_image.replace("{python}", environment.python)
+
+    def _built_note(self, environment: BuiltEnvironment) -> Path:
+        """Names the image that it was last built as."""
+        self._notes.mkdir(exist_ok=True)
+        return self._notes / f"{digest(environment, self._base_image(environment))}.built"
 
     def _of_image(self, environment: ImageEnvironment, held: ExitStack) -> DockerSnapshot:
         image, config = self._without_volumes(held.enter_context(self._pulled_or_built(environment)), held)
@@ -150,7 +180,7 @@ class Recipes:
         folder = environment.build_context
         assert folder
         return self._images.built(
-            digest("Dockerfile", folder_contents(folder)),
+            _dockerfile_key(environment),
             None,
             lambda reference: _build_dockerfile(self._host.engine, self._images, folder, reference),
         )
@@ -179,6 +209,11 @@ class Recipes:
             yield Path(folder)
 
 
+def _dockerfile_key(environment: ImageEnvironment) -> str:
+    assert environment.build_context
+    return digest("Dockerfile", folder_contents(environment.build_context))
+
+
 def _variables(config: dict[str, Any]) -> dict[str, str]:
     return {name: value for name, _, value in (pair.partition("=") for pair in config.get("Env") or ())}
 
@@ -203,6 +238,7 @@ def _build_dockerfile(engine: Engine, cache: ImageCache, folder: Path, reference
     finally:
         _remove_unused(engine, steps, earlier)
     if complaint:
+        notice_limit(complaint)
         why = f"{complaint}\n{''.join(log)[-1500:]}".strip()
         raise HarnessFault(f"{folder / 'Dockerfile'} could not be built: {why}")
 

@@ -1,9 +1,11 @@
 """The images that are unpacked in a layer store. Layers are stored once, however many images have them."""
 
 import platform
+import threading
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 from pydantic import ValidationError
@@ -12,9 +14,18 @@ from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradab
 from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import Plain, digest
+from probe_resume.pipeline.environments.sources import folder_contents
+from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, ImageEnvironment
+from probe_resume.pipeline.sandbox.images.archives import Archive
+from probe_resume.pipeline.sandbox.images.backoff import within_limit
+from probe_resume.pipeline.sandbox.images.skopeo import Registry
 from probe_resume.pipeline.sandbox.images.source import Delivery, ImageConfig, Source
+from probe_resume.pipeline.sandbox.images.unpacked import ImageInUse, UnpackedImages
 from probe_resume.pipeline.sandbox.images.unpacking import BadLayer, unpack_layer
 from probe_resume.pipeline.sandbox.layers.store import LayerStore, is_built
+
+if TYPE_CHECKING:
+    from probe_resume.pipeline.sandbox.images.engine import EngineImages
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
@@ -25,29 +36,46 @@ class _Record(Plain):
     blobs: dict[str, int]
 
 
+class _LayerWasEvicted(Exception):
+    """It was left out of a download, and went with another image meanwhile."""
+
+
 class Catalogue:
-    def __init__(self, store: LayerStore) -> None:
-        self._store = store
+    def __init__(self, store: LayerStore, images: UnpackedImages) -> None:
+        self._store, self._images = store, images
         self._folder = store.root / "images"
+        self._engine: EngineImages | None = None
+        self._lock = threading.Lock()
+
+    def source_of(self, environment: ImageEnvironment) -> tuple[str, Source]:
+        """The name that the image is cached under, and where to get it."""
+        from probe_resume.pipeline.sandbox.images.engine import Dockerfile, EngineImages  # a slow import
+
+        if not (image := environment.image):
+            assert environment.build_context
+            folder = environment.build_context
+            return f"Dockerfile {digest(folder_contents(folder))}", Dockerfile(folder)
+        if image.startswith(ARCHIVE_PREFIXES):
+            return image, Archive(image)
+        with self._lock:
+            self._engine = self._engine or EngineImages()
+        return image, self._engine.find(image) or Registry(image)
 
     def find(self, name: str, source: Source) -> ImageConfig | None:
         """The image, if all of it is here and its source has no other version."""
         record = self._complete(self._folder / f"{digest(name)}.json")
         return record.config if record and source.version() in (None, record.version) else None
 
-    def get(self, name: str, source: Source) -> ImageConfig:
-        if config := self.find(name, source):
+    def get(self, image: ImageInUse, source: Source) -> ImageConfig:
+        if config := self._claim(image, source):
             return config
         self._folder.mkdir(exist_ok=True)
-        path = self._folder / f"{digest(name)}.json"
-        with phase("pulling"), FileLock(path.with_suffix(".lock")):
-            if config := self.find(name, source):
-                return config
-            if obstacle := source.obstacle():
-                raise InputError(obstacle)
-            record = self._unpack(name, source)
-            write_whole(path, record.model_dump_json().encode())
-            return record.config
+        with phase("pulling"):
+            return within_limit(source.registry, self._store.root.parent, lambda: self._fetch(image, source))
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
 
     def layers(self, config: ImageConfig) -> tuple[Path, ...]:
         """From the bottom up. An overlay takes no folder twice, and only a layer's last use shows."""
@@ -61,15 +89,39 @@ class Catalogue:
                 return record
         return None
 
-    def _unpack(self, name: str, source: Source) -> _Record:
-        records = filter(None, map(self._complete, self._folder.glob("*.json")))
-        unwanted = {blob: size for record in records for blob, size in record.blobs.items()}
-        version, scratch = source.version(), self._store.new_folder()
+    def _claim(self, image: ImageInUse, source: Source) -> ImageConfig | None:
+        """As `find`, and then its layers stay. Until they are claimed, they may go with another image."""
+        if not (config := self.find(image.reference, source)):
+            return None
+        self._images.claim(image.reference, map(digest, config.layers))
+        return config if self.find(image.reference, source) == config else None
+
+    def _fetch(self, image: ImageInUse, source: Source) -> ImageConfig:
+        path = self._folder / f"{digest(image.reference)}.json"
+        with FileLock(path.with_suffix(".lock")):
+            if config := self._claim(image, source):
+                return config
+            if obstacle := source.obstacle():
+                raise InputError(obstacle)
+            records = filter(None, map(self._complete, self._folder.glob("*.json")))
+            try:
+                record = self._unpack(
+                    image, source, {x: y for each in records for x, y in each.blobs.items()}
+                )
+            except _LayerWasEvicted:
+                record = self._unpack(image, source, {})
+            write_whole(path, record.model_dump_json().encode())
+            return record.config
+
+    def _unpack(self, image: ImageInUse, source: Source, unwanted: dict[str, int]) -> _Record:
+        name, version, scratch = image.reference, source.version(), self._store.new_folder()
         try:
             with source.deliver(scratch, unwanted) as delivery:
                 _require_our_architecture(name, delivery.config)
-                for position, layer in enumerate(delivery.config.layers):
-                    self._store.layer(digest(layer), partial(_fill, delivery, position))
+                keys = [digest(layer) for layer in delivery.config.layers]
+                self._images.claim(name, keys, sum(delivery.blobs.values()) if source.registry else None)
+                for position, key in enumerate(keys):
+                    image.layer(key, partial(_fill, delivery, position))
                 return _Record(version=version, config=delivery.config, blobs=dict(delivery.blobs))
         except BadLayer as problem:
             raise Ungradable("invalid_task", f"a layer of {name} was refused: {problem}") from problem
@@ -82,6 +134,8 @@ class Catalogue:
 
 
 def _fill(delivery: Delivery, position: int, folder: Path) -> None:
+    if position in delivery.left_out:
+        raise _LayerWasEvicted
     with delivery.open_layer(position) as archive:
         unpack_layer(archive, delivery.config.layers[position], folder)
 

@@ -2,30 +2,39 @@
 
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Self
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults
 from probe_resume.pipeline.sandbox.images.archives import read_saved
+from probe_resume.pipeline.sandbox.images.backoff import BUILDS, notice_limit
 from probe_resume.pipeline.sandbox.images.source import Delivery, Source
 from probe_resume.pipeline.sandbox.interruption import check_interruption
+
+
+class EngineImages:
+    """Looks images up over one connection, since a plan asks about hundreds."""
+
+    def __init__(self) -> None:
+        self._engine: Engine | None = None
+        with suppress(InputError):  # none runs
+            self._engine = Engine()
+
+    def find(self, image: str) -> "EngineImage | None":
+        with suppress(HarnessFault):
+            if self._engine and (found := self._engine.find_image(image)):
+                return EngineImage(found["Id"])
+        return None
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
 
 
 class EngineImage(Source):
     def __init__(self, image_id: str) -> None:
         self._id = image_id
-
-    @classmethod
-    def find(cls, image: str) -> Self | None:
-        """None where no engine runs, or it lacks the image."""
-        try:
-            with closing(Engine()) as engine:
-                found = engine.find_image(image)
-        except (InputError, HarnessFault):
-            return None
-        return cls(found["Id"]) if found else None
 
     def version(self) -> str:
         return self._id
@@ -43,6 +52,8 @@ class EngineImage(Source):
 
 
 class Dockerfile(Source):
+    registry = BUILDS
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -75,5 +86,6 @@ class Dockerfile(Source):
             for event in engine.api.build(str(self._folder), tag, nocache=True, forcerm=True, decode=True):
                 check_interruption()
                 if "error" in event:
+                    notice_limit(event["error"])
                     raise HarnessFault(f"Docker could not {action}: {event['error']}\n{log}".strip())
                 log = (log + event.get("stream", ""))[-1500:]

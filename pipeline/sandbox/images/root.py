@@ -3,20 +3,17 @@
 import os
 import posixpath
 import stat
-from pathlib import Path
 
 from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.core.plain import digest
-from probe_resume.pipeline.environments.sources import folder_contents
-from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, ImageEnvironment
-from probe_resume.pipeline.sandbox.images.archives import Archive
+from probe_resume.pipeline.environments.spec import ImageEnvironment
 from probe_resume.pipeline.sandbox.images.catalogue import Catalogue
-from probe_resume.pipeline.sandbox.images.skopeo import Registry
 from probe_resume.pipeline.sandbox.images.source import Source
+from probe_resume.pipeline.sandbox.images.unpacked import ImageInUse
 from probe_resume.pipeline.sandbox.interface import Entry
 from probe_resume.pipeline.sandbox.layers.editing import write_layer
+from probe_resume.pipeline.sandbox.layers.recipes import Root
 from probe_resume.pipeline.sandbox.layers.stack import LayerStack
-from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.shell.launch import Launch
 
 _MAX_LINKS = 40
@@ -31,14 +28,10 @@ _RUNTIME_FILES = {
 }
 
 
-def image_obstacle(environment: ImageEnvironment, store: LayerStore) -> str | None:
-    name, source = _source_of(environment)
-    return None if Catalogue(store).find(name, source) else source.obstacle()
-
-
-def unpack_image(environment: ImageEnvironment, store: LayerStore) -> tuple[tuple[Path, ...], Launch]:
-    catalogue = Catalogue(store)
-    config = catalogue.get(*_source_of(environment))
+def unpack_image(
+    environment: ImageEnvironment, image: ImageInUse, source: Source, catalogue: Catalogue, owner: int | None
+) -> Root:
+    config = catalogue.get(image, source)
     layers = catalogue.layers(config)
     stack = LayerStack(layers) if layers else None
     if not (stack and stack.find(_real_path(stack, "/bin/bash"))):
@@ -46,24 +39,9 @@ def unpack_image(environment: ImageEnvironment, store: LayerStore) -> tuple[tupl
     # Snapshots follow no link, so the work folder goes by its real name.
     workdir = _real_path(stack, posixpath.join("/", config.workdir or "", environment.workdir or ""))
     files = _RUNTIME_FILES | ({} if stack.find(workdir) else {workdir: _FOLDER})
-    top = store.layer(
-        digest(config.layers, files), lambda folder: write_layer(folder, files, stack, store.owner)
-    )
+    top = image.layer(digest(config.layers, files), lambda folder: write_layer(folder, files, stack, owner))
     launch = Launch(workdir=workdir, env=config.variables() | environment.env, setup=environment.shell_setup)
-    return (*layers, top), launch
-
-
-def _source_of(environment: ImageEnvironment) -> tuple[str, Source]:
-    """The name that the image is cached under, and where to get it."""
-    from probe_resume.pipeline.sandbox.images.engine import Dockerfile, EngineImage  # a slow import
-
-    if not (image := environment.image):
-        assert environment.build_context
-        folder = environment.build_context
-        return f"Dockerfile {digest(folder_contents(folder))}", Dockerfile(folder)
-    if image.startswith(ARCHIVE_PREFIXES):
-        return image, Archive(image)
-    return image, EngineImage.find(image) or Registry(image)
+    return Root((*layers, top), launch, image)
 
 
 def _real_path(stack: LayerStack, path: str) -> str:

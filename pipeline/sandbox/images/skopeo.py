@@ -4,22 +4,28 @@ import json
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
-from probe_resume.pipeline.sandbox.images.backoff import pull_patiently
+from probe_resume.pipeline.sandbox.images.backoff import LimitReached, pull_patiently, registry_of
 from probe_resume.pipeline.sandbox.images.source import Delivery, ImageConfig, Source
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 
 _LONGEST_COPY = "3h"
 _ON_LOOPBACK = re.compile(r"(?:localhost|127(?:\.\d+){3})(?::\d+)?/")
+# Skopeo waits out a pull limit by itself for minutes, and says so only in its debug log.
+_REFUSED = re.compile(r"Too many requests to \S+/manifests/")
+_RETRY_AFTER = re.compile(r"""Detected 'Retry-After' header \\?"([^"\\]+)""")
 
 
 class Registry(Source):
     def __init__(self, image: str) -> None:
         self._image = image
+        self.registry = registry_of(image)
 
     def obstacle(self) -> str | None:
         return missing_skopeo()
@@ -35,7 +41,7 @@ class Registry(Source):
         options = ["--src-tls-verify=false"] if _ON_LOOPBACK.match(self._image) else []
         reference = re.sub(r":[\w.-]+@", "@", self._image)  # skopeo refuses a tag beside a digest
         pull_patiently(self._image, lambda: copy_to_layout(scratch, *options, f"docker://{reference}"))
-        yield read_layout(scratch)
+        yield read_layout(scratch, unwanted)
 
 
 def missing_skopeo() -> str | None:
@@ -46,25 +52,49 @@ def missing_skopeo() -> str | None:
 
 def copy_to_layout(scratch: Path, *origin: str) -> str | None:
     """Returns the complaint, if it fails. Paths are relative to `scratch`, since a colon would end one."""
-    command = ["skopeo", "--tmpdir", str(scratch), "--command-timeout", _LONGEST_COPY, "copy", "--quiet"]
-    command += ["--remove-signatures", "--dest-oci-accept-uncompressed-layers", *origin, "oci:layout"]
-    with (scratch / "log").open("w+", errors="replace") as log:
-        with subprocess.Popen(
-            command, cwd=scratch, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        ) as skopeo:
-            try:
-                while skopeo.returncode is None:
-                    check_interruption()
-                    with suppress(subprocess.TimeoutExpired):
-                        skopeo.wait(0.25)
-            finally:
-                skopeo.kill()
-        log.seek(0)
-        complaint = log.read().rpartition("msg=")[2].strip()[-1000:] or "skopeo was stopped"
+    command = ["skopeo", "--debug", "--tmpdir", str(scratch), "--command-timeout", _LONGEST_COPY, "copy"]
+    command += [
+        "--quiet",
+        "--remove-signatures",
+        "--dest-oci-accept-uncompressed-layers",
+        *origin,
+        "oci:layout",
+    ]
+    log = scratch / "log"
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(
+            command, cwd=scratch, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+        ) as skopeo,
+    ):
+        try:
+            while skopeo.returncode is None:
+                check_interruption()
+                with suppress(subprocess.TimeoutExpired):
+                    skopeo.wait(0.25)
+                said = log.read_text(errors="replace")
+                if skopeo.returncode != 0 and _REFUSED.search(said):
+                    raise LimitReached(_retry_after(said))
+        finally:
+            skopeo.kill()
+    said = re.sub(r"(?m)^.* level=debug .*\n", "", said)
+    complaint = said.rpartition("msg=")[2].strip()[-1000:] or "skopeo was stopped"
     return complaint if skopeo.returncode else None
 
 
-def read_layout(scratch: Path) -> Delivery:
+def _retry_after(log: str) -> float | None:
+    """The registry's header, which holds seconds or a date."""
+    if found := _RETRY_AFTER.search(log):
+        with suppress(ValueError):
+            return (
+                int(found[1])
+                if found[1].isdecimal()
+                else parsedate_to_datetime(found[1]).timestamp() - time.time()
+            )
+    return None
+
+
+def read_layout(scratch: Path, unwanted: Collection[str] = ()) -> Delivery:
     def read(descriptor: Any) -> bytes:
         return _blob(scratch, descriptor["digest"]).read_bytes()
 
@@ -74,6 +104,7 @@ def read_layout(scratch: Path) -> Delivery:
         ImageConfig.model_validate_json(read(manifest["config"])),
         lambda position: _blob(scratch, layers[position]["digest"]).open("rb"),
         {layer["digest"]: layer["size"] for layer in layers},
+        {position for position, layer in enumerate(layers) if layer["digest"] in unwanted},
     )
 
 

@@ -1,7 +1,7 @@
 """What an image says about itself, and what a source hands over for unpacking."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,10 +29,13 @@ class Delivery:
     config: ImageConfig
     open_layer: Callable[[int], IO[bytes]]  # by position; the tar may be compressed
     blobs: Mapping[str, int]  # the size of each download that holds a layer, by its digest
+    left_out: Collection[int] = ()  # the positions of the layers that were not wanted
 
 
 class Source(ABC):
     """Where an image can be had."""
+
+    registry: str | None = None  # whose pull limit applies
 
     def version(self) -> str | None:
         """Changes when the image behind the name does. With None, whatever is cached is used."""

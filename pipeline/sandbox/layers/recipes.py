@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,8 @@ from probe_resume.pipeline.environments.requirements import (
     variables_of,
 )
 from probe_resume.pipeline.environments.sources import source_layers
-from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment, Source
-from probe_resume.pipeline.sandbox.images.root import unpack_image
+from probe_resume.pipeline.environments.spec import BuiltEnvironment, Source
+from probe_resume.pipeline.sandbox.images.unpacked import ImageInUse
 from probe_resume.pipeline.sandbox.layers.host_tools import COMPILERS, SHELL_TOOLS, copy_python, file_hash
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH, Launch
@@ -29,16 +30,15 @@ class Root:
 
     layers: tuple[Path, ...]
     launch: Launch
+    image: ImageInUse | None = None  # that all the layers belong to
 
     @property
     def identity(self) -> str:
         return digest([layer.name for layer in self.layers], self.launch)
 
-
-def root_of(environment: Environment, store: LayerStore, cache: Path) -> Root:
-    if isinstance(environment, BuiltEnvironment):
-        return _built_root(environment, store, cache)
-    return Root(*unpack_image(environment, store))
+    def held(self) -> AbstractContextManager[object]:
+        """Keeps its layers in the cache."""
+        return self.image.hold() if self.image else nullcontext()
 
 
 def bare_root(store: LayerStore) -> Root:
@@ -46,13 +46,15 @@ def bare_root(store: LayerStore) -> Root:
     return Root((store.layer(SHELL_TOOLS.key, SHELL_TOOLS.copy_to),), Launch(workdir="/"))
 
 
-def stored_source(source: Source, workdir: str, store: LayerStore, cache: Path) -> list[Path]:
+def stored_source(source: Source, workdir: str, store: LayerStore | ImageInUse, cache: Path) -> list[Path]:
     def fill(write: Callable[[Path], object], layer: Path) -> None:
         (layer / workdir[1:]).parent.mkdir(parents=True, exist_ok=True)
         write(layer / workdir[1:])
 
+    # An image's layers go with it, so it shares none with an environment that we built.
+    place = (workdir,) if isinstance(store, LayerStore) else (workdir, "in an image")
     return [
-        store.layer(digest(key, workdir), partial(fill, write)) for key, write in source_layers(source, cache)
+        store.layer(digest(key, *place), partial(fill, write)) for key, write in source_layers(source, cache)
     ]
 
 
@@ -66,7 +68,7 @@ def borrowed_programs(environment: BuiltEnvironment) -> dict[str, str]:
     return dict(sorted((programs | described).items()))
 
 
-def _built_root(environment: BuiltEnvironment, store: LayerStore, cache: Path) -> Root:
+def built_root(environment: BuiltEnvironment, store: LayerStore, cache: Path) -> Root:
     python = find_interpreter(environment.python)
     requirements = requirements_of(environment)
     layers = [*bare_root(store).layers]

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from probe_resume.pipeline.environments.archives import StoredFile
 from probe_resume.pipeline.sandbox.interface import Change, Entry, Snapshot, StoredLayer
 from probe_resume.pipeline.sandbox.layers.recipes import Root
 from probe_resume.pipeline.sandbox.layers.stack import LayerStack, readable
-from probe_resume.pipeline.sandbox.layers.store import LayerStore, first_file
+from probe_resume.pipeline.sandbox.layers.store import LayerStore, content_name, first_file
 
 
 class LayeredSnapshot(Snapshot):
@@ -27,6 +28,8 @@ class LayeredSnapshot(Snapshot):
         self._held = added
         self._samples = [first_file(layer) or layer for layer in self.layers]
         store.hold(added)
+        self._image = ExitStack()
+        self._image.enter_context(root.held())
 
     def check_layers(self) -> None:
         """A layer that was emptied or deleted is a HarnessFault. Its missing files would fail a fix."""
@@ -48,13 +51,13 @@ class LayeredSnapshot(Snapshot):
         self.check_layers()
 
     def stored_layers(self) -> Iterator[StoredLayer]:
-        # With its date, since a layer that is built anew may hold newer packages.
-        return ((f"{x.name} {x.stat().st_mtime_ns}", partial(_files_in, x)) for x in self.root.layers)
+        return ((content_name(layer), partial(_files_in, layer)) for layer in self.root.layers)
 
     def close(self) -> None:
         held, self._held = self._held, ()
         if held:
             self.store.release(held)
+        self._image.close()
 
     def overlay_options(self, folder: Path) -> str:
         """Mount options for a fork that writes to `folder`/upper, with paths relative to the store.

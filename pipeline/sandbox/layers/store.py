@@ -1,4 +1,4 @@
-"""Where layers live: cached ones for good, and scratch ones while something uses them."""
+"""Where layers live: cached ones from one command to the next, and scratch ones while they are used."""
 
 import itertools
 import os
@@ -34,6 +34,11 @@ def first_file(layer: Path) -> str | None:
 def is_built(layer: Path) -> bool:
     """A cleaner of old files may take a layer's files and leave its folders."""
     return bool(first_file(layer)) or (layer.is_dir() and layer.with_suffix(_FILELESS).exists())
+
+
+def content_name(layer: Path) -> str:
+    """With its date, since a layer that is built anew may hold newer packages."""
+    return f"{layer.name} {layer.stat().st_mtime_ns}"
 
 
 class LayerStore:

@@ -4,19 +4,23 @@ import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.interpreters import find_interpreter
 from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment, Source
-from probe_resume.pipeline.sandbox.images.root import image_obstacle
+from probe_resume.pipeline.sandbox.images.catalogue import Catalogue
+from probe_resume.pipeline.sandbox.images.root import unpack_image
+from probe_resume.pipeline.sandbox.images.store import Availability, KeepsImages
+from probe_resume.pipeline.sandbox.images.unpacked import UnpackedImages
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot
 from probe_resume.pipeline.sandbox.layers.recipes import (
     Root,
     bare_root,
     borrowed_programs,
-    root_of,
+    built_root,
     stored_source,
 )
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
@@ -37,13 +41,15 @@ _ALLOW_OVERLAYS = (
 )
 
 
-class LocalBackend(Backend):
+class LocalBackend(Backend, KeepsImages):
     name = "local"
     _snapshot_type: type[LocalSnapshot] = LocalSnapshot
 
     def __init__(self, settings: SandboxSettings) -> None:
         store = self._open_store(settings)
         self._host = Host(store, settings, Watchdog(settings, store.root), ThreadPoolExecutor(1, "spawner"))
+        self.images: UnpackedImages = UnpackedImages(store, settings.max_image_gb)
+        self._catalogue = Catalogue(store, self.images)
 
     def _open_store(self, settings: SandboxSettings) -> LayerStore:
         if sys.platform != "linux":
@@ -61,18 +67,34 @@ class LocalBackend(Backend):
 
     def obstacle(self, environment: Environment) -> str | None:
         if isinstance(environment, ImageEnvironment):
-            return image_obstacle(environment, self._host.store)
+            name, source = self._catalogue.source_of(environment)
+            return None if self._catalogue.find(name, source) else source.obstacle()
         try:
             find_interpreter(environment.python)
         except HarnessFault as missing:
             return str(missing)
         return None
 
+    def availability(self, environment: Environment) -> Availability:
+        if not isinstance(environment, ImageEnvironment):
+            return Availability(self._built_note(environment).exists())
+        name, source = self._catalogue.source_of(environment)
+        if self._catalogue.find(name, source):
+            return Availability(True, name)
+        return Availability(False, name, source.registry if environment.image else None)
+
     def host_programs(self, environment: Environment) -> dict[str, str]:
         return {} if isinstance(environment, ImageEnvironment) else borrowed_programs(environment)
 
     def base(self, environment: Environment) -> Snapshot:
-        root = root_of(environment, self._host.store, self._host.limits.cache)
+        store = self._host.store
+        if isinstance(environment, ImageEnvironment):
+            name, source = self._catalogue.source_of(environment)
+            with self.images.use(name) as image:
+                root = unpack_image(environment, image, source, self._catalogue, store.owner)
+                return self._snapshot_type(self._host, root)
+        root = built_root(environment, store, self._host.limits.cache)
+        self._built_note(environment).touch()
         return self._snapshot_type(self._host, root)
 
     def derive(self, parent: Snapshot, script: str, timeout: float) -> Snapshot:
@@ -83,18 +105,29 @@ class LocalBackend(Backend):
                 run_setup_script(sandbox.shell, script, timeout)
                 sandbox.copy_changes_to(layer)
 
-        layer = self._host.store.layer(digest(parent.identity, script), fill)
-        return self._snapshot_type(self._host, Root((*parent.root.layers, layer), parent.root.launch))
+        store = parent.root.image or self._host.store
+        return self._on_top(parent.root, store.layer(digest(parent.identity, script), fill))
 
     def add_source(self, parent: Snapshot, source: Source) -> Snapshot:
         assert isinstance(parent, LocalSnapshot)
-        added = stored_source(source, parent.workdir, self._host.store, self._host.limits.cache)
-        return self._snapshot_type(self._host, Root((*parent.root.layers, *added), parent.root.launch))
+        store = parent.root.image or self._host.store
+        return self._on_top(
+            parent.root, *stored_source(source, parent.workdir, store, self._host.limits.cache)
+        )
+
+    def _on_top(self, root: Root, *layers: Path) -> Snapshot:
+        return self._snapshot_type(self._host, replace(root, layers=(*root.layers, *layers)))
+
+    def _built_note(self, environment: Environment) -> Path:
+        """Says that it has been built. Naming its layers could take a download."""
+        return self._host.store.root / f"{digest(environment)}.built"
 
     def sweep(self) -> None:
         self._host.store.sweep()
 
     def close(self) -> None:
         self._host.watchdog.close()
+        self._catalogue.close()
+        self.images.close()
         self._host.store.close()
         self._host.spawner.shutdown()

@@ -75,6 +75,7 @@ class LocalSandbox(Sandbox):
         self._upper = self.folder / "upper"
         self._copier = LayerCopier(self._upper)
         try:
+            self._descriptors.enter_context(origin.root.held())
             store.make_folder(self._upper)
             store.make_folder(self.folder / "work")
             write_layer(self._upper, files, LayerStack(origin.layers), store.owner)

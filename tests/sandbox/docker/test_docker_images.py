@@ -40,7 +40,7 @@ def registry(docker_settings):
 @pytest.fixture
 def images(engine, tmp_path):
     """Has room for the shared layer and two images."""
-    cache = ImageCache(engine, tmp_path, int(3.5 * MB))
+    cache = ImageCache(engine, tmp_path, tmp_path, 3.5 / 1024)
     yield cache
     cache.shrink(0)
 
@@ -85,13 +85,16 @@ def test_the_users_own_images_are_never_removed(engine, registry, images):
         engine.api.remove_image(name)  # fails if it is gone
 
 
-def test_a_busy_registry_is_waited_for_and_a_missing_image_is_not(engine, registry, images, pauses):
+def test_a_pull_limit_is_waited_for_and_a_missing_image_is_not(
+    engine, registry, images, pauses, monkeypatch, caplog
+):
+    monkeypatch.setattr(backoff, "_FIRST_LIMIT_PAUSE", 0.01)
     with images.pulled(busy := registry("busy")) as image:
         assert image.id == engine.find_image(busy)["Id"]
-    assert len(pauses) == 1
+    assert caplog.text.count(f"The pull limit of {busy.partition('/')[0]} is reached") == 1
     with pytest.raises(HarnessFault, match=r"absent.* could not be pulled: .*manifest unknown"):
         images.pulled(registry("absent"))
-    assert len(pauses) == 1
+    assert pauses == []
 
 
 def test_an_image_without_bash_is_ungradable_and_what_its_build_pulled_is_freed(
@@ -99,7 +102,7 @@ def test_an_image_without_bash_is_ungradable_and_what_its_build_pulled_is_freed(
 ):
     with pytest.raises(Ungradable, match="no /bin/bash"):
         own_backend.base(dockerfile(tmp_path / "task", base := registry("bare"), "ENV A=1"))
-    assert own_backend.cached_bytes() == 2 * MB
+    assert own_backend.images.size() == 2 * MB
     base_id = engine.find_image(base)["Id"]
     own_backend.free_cache()
     assert not engine.find_image(base_id)
@@ -128,9 +131,9 @@ def test_a_dockerfile_with_a_volume_an_entry_point_and_a_user(engine, own_backen
             assert snapshot.changes() == {"/data/file": "modified"}
         own_backend.free_cache()
         assert engine.find_image(base.image.id)
-    assert own_backend.cached_bytes() > 2 * MB
+    assert own_backend.images.size() > 2 * MB
     own_backend.free_cache()
-    assert own_backend.cached_bytes() == 0
+    assert own_backend.images.size() == 0
     assert not engine.find_image(base.image.id)
     assert engine.find_image(own_settings.base_image)
 
