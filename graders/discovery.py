@@ -16,7 +16,7 @@ from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.records import TestStatus
 from probe_resume.pipeline.sandbox.interface import Files, Snapshot
 
-_TIMES_THE_FIX = 20
+_TIMES_THE_FIX = 5
 
 
 class Skipped(Ungradable):
@@ -61,10 +61,12 @@ def discover(key: ListedTests, initial: Snapshot, timeout: float) -> ListedTests
     # The fault may be a hang.
     patience = min(timeout, max(SHORTEST_TEST_SECONDS, _TIMES_THE_FIX * (time.monotonic() - began)))
     passing = fixed.having("passed")
-    before = set(run({}, patience).having("passed")) if passing else set()
+    unfixed = run({}, patience) if passing else fixed
+    before = set(unfixed.having("passed"))
     if before.issuperset(passing):
         raise _no_target(fixed, key)
-    after, again = set(run(fix, timeout).having("passed")), set(run({}, patience).having("passed"))
+    after = set(run(fix, timeout).having("passed"))
+    again = before if unfixed.timed_out else set(run({}, patience).having("passed"))
     steady = [test for test in passing if test in after and (test in before) == (test in again)]
     if not (targets := tuple(test for test in steady if test not in before)):
         unsteady = [test for test in passing if test not in before]

@@ -1,9 +1,11 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from probe_resume.graders import discovery
 from probe_resume.pipeline.agents.models.scripted import Say, ScriptedServer, in_order
 from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.batch.mining import TaskFile
@@ -14,7 +16,8 @@ from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions
 from probe_resume.pipeline.tasks.authoring.project import Project
 from probe_resume.pipeline.tasks.authoring.python_environment import Choice, PythonEnvironments
 from probe_resume.pipeline.tasks.authoring.statements import StatementWriter, UnfitStatement
-from support.shop import BROKEN, HIDDEN_TEST, MENDED, PYTHON, VISIBLE_TEST
+from probe_resume.pipeline.tasks.swebench import swebench_task
+from support.shop import BROKEN, HIDDEN_TEST, MENDED, PYTHON, VISIBLE_TEST, patch, shop_row
 from support.task_rows import write_files
 
 START = {"src/shop.py": BROKEN, "tests/test_shop.py": VISIBLE_TEST}
@@ -295,3 +298,13 @@ def test_a_row_that_a_kill_cut_short_is_dropped_and_other_text_is_refused(tmp_pa
     path.write_text("notes")
     with pytest.raises(InputError, match="other than task rows"):
         TaskFile(path)
+
+
+@pytest.mark.slow
+def test_a_fault_that_hangs_is_waited_for_only_briefly(initial, monkeypatch):
+    monkeypatch.setattr(discovery, "SHORTEST_TEST_SECONDS", 5)
+    monkeypatch.setattr(discovery, "_TIMES_THE_FIX", 2)
+    hangs = "\n\ndef test_ends():\n    while bill(3, 5) != 15:\n        __import__('time').sleep(1)\n"
+    row = shop_row(test_patch=patch("tests/test_shop.py", VISIBLE_TEST, VISIBLE_TEST + hangs))
+    key = discovery.discover(swebench_task("row", row, Path()).key, initial, 1800)
+    assert "tests/test_shop.py::test_ends" in key.fail_to_pass

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from probe_resume.graders.answer_key import ListedTests
 from probe_resume.graders.discovery import Skipped, discover
+from probe_resume.graders.grader import LONGEST_TEST_SECONDS
 from probe_resume.graders.logs import require_reader
 from probe_resume.graders.patches.apply import key_files
 from probe_resume.graders.unstated import find_unstated
@@ -179,7 +180,7 @@ class TaskMaker:
             with _rejecting("environment"):
                 states = held.enter_context(prepare(environment, backend))
             with _rejecting(None):
-                key = discover(loaded.key, states.initial, timeout)
+                key = discover(loaded.key, states.initial, timeout or LONGEST_TEST_SECONDS)
 
                 def validate(initial: Snapshot) -> None:
                     key.grader(states.base, initial, timeout).validate(

@@ -21,7 +21,9 @@ class AuthoringOptions(Options):
     log_parser: Annotated[str | None, Option("NAME", "Reads the tests' output. Default: by the command.")] = (
         None
     )
-    test_timeout: Annotated[PositiveFloat, Option("SECONDS", "For one run of the tests.")] = 1800
+    test_timeout: Annotated[
+        PositiveFloat | None, Option("SECONDS", "For one run. Default: 1800, and less without the fix.")
+    ] = None
     tier: Annotated[str | None, Option("NAME", "Default: by the size of the fix.", "no")] = None
     issues: Annotated[Path | None, Option("FILE", "Issues and pull requests, as JSON, for statements.")] = (
         None
