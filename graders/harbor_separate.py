@@ -127,12 +127,8 @@ class SeparateGrader(HarborGrader):
     def _test_files(self) -> Files:
         tests, copies = self._harbor.tests, self._separate.copies
         folders = {x: real_path(self.base, x) for x in set(map(posixpath.dirname, copies))}
-        return {
-            posixpath.join(folders[posixpath.dirname(place)], posixpath.basename(place)): Entry(
-                tests[name], 0o755
-            )
-            for place, name in copies.items()
-        }
+        places = {x: posixpath.join(folders[posixpath.dirname(x)], posixpath.basename(x)) for x in copies}
+        return {places[place]: Entry(tests[name], 0o755) for place, name in copies.items()}
 
     def _passes_without_a_fork(self) -> bool:
         with self._solved(self._for_collection()) as (sandbox, _):
@@ -148,8 +144,6 @@ class SeparateGrader(HarborGrader):
         log = []
         for number, each in enumerate(self._harbor.collect):
             done = sandbox.shell.run(f"/bin/bash {_COLLECT(number)} </dev/null", each.timeout)
-            if done.timed_out:  # the machine may be to blame, so a half-written artifact gets a second try
-                done = sandbox.shell.run(f"/bin/bash {_COLLECT(number)} </dev/null", 4 * each.timeout)
             ending = "timed out" if done.timed_out else f"exited with {done.exit_code}"
             log.append(f"Collect command {number + 1} {ending}. {done.output.strip()}")
         trees = read_artifacts(sandbox, self.initial.workdir, self._separate.artifacts, log)
@@ -160,7 +154,9 @@ class SeparateGrader(HarborGrader):
             if not (is_within(path, ["/tests", LOGS]) or path.startswith("/.probe-resume-"))
         }
         if found := self._patch_in(files):
-            files |= self._applied(*found)
+            path, patch = found
+            # A link, even to another artifact, would take the patch past the reset.
+            files |= self._applied(path, patch) if patch.kind == "file" else {path: Entry()}
         text = "".join(f"{line}\n" for line in log)
         return _Arrived(self.tested, files=files, log=text, is_repository=self._harbor.fixes_repository)
 
@@ -175,7 +171,7 @@ class SeparateGrader(HarborGrader):
         """The artifact that the verifier applies to the repository."""
         path = self._separate.patch if self._harbor.fixes_repository else None
         entry = files.get(path or "")
-        return (path, entry) if path and entry and entry.kind == "file" else None
+        return (path, entry) if path and entry else None
 
     def _applied(self, path: str, patch: Entry) -> Files:
         """What the patch writes. One that does not apply is for the verifier to refuse."""

@@ -103,6 +103,8 @@ def test_the_reset_sees_into_the_patch(by_patch, after):
     grade = after(forgery, by_patch).grade
     assert (grade.reason, grade.reward) == ("tests_failed", 0)
     assert "/testbed/tests/conftest.py" in grade.reset
+    by_link = after(f"{MEND}; {COMMIT}; mkdir -p /logs/artifacts; ln -s other {PATCH}", by_patch).grade
+    assert f"{PATCH} is empty" in by_link.detail
 
 
 def test_a_crash_is_never_the_agents_failure(initial, after, tmp_path):
