@@ -17,10 +17,17 @@ from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.sandbox.interface import Sandbox
 from probe_resume.pipeline.sandbox.network.messages import Refusal, Responder
-from probe_resume.pipeline.sandbox.network.policy import Access, DeclaredNetwork, NetworkOptions
+from probe_resume.pipeline.sandbox.network.policy import (
+    Access,
+    DeclaredNetwork,
+    NetworkOptions,
+    is_address,
+    is_public,
+)
 from probe_resume.pipeline.sandbox.network.proxy import Traffic, connect
 from probe_resume.pipeline.sandbox.network.record import Record, Recorder, Replay, ReplayFirst
 from probe_resume.pipeline.sandbox.network.upstream import Upstream
+from probe_resume.pipeline.sandbox.settings import SandboxSettings
 
 if TYPE_CHECKING:
     from probe_resume.graders.grader import Graded, Grader
@@ -78,12 +85,12 @@ class Downloads:
         if responder:
             connect(sandbox, responder)
 
-    def load_or_record(self, cache: Path, max_bytes: int) -> None:
+    def load_or_record(self, cache: Path, limits: SandboxSettings) -> None:
         """Its name leaves out the grader's code, so that a later release can regrade with no network."""
         self._cache = cache
         if not (self._for_verifier or self._for_solution):
             return
-        self._recording = self._cached("record", partial(self._record, max_bytes))
+        self._recording = self._cached("record", partial(self._record, limits.max_disk_mb * 2**20))
         if not all(
             each.is_whole(self._bodies) for each in (self._recording.verifier, self._recording.solution)
         ):
@@ -193,7 +200,7 @@ class Downloads:
             if hosts := sorted(refused)[:_MOST_HOSTS_SHOWN]:
                 sentences.append(f"The {who} wanted {', '.join(hosts)}.")
             for host in hosts:
-                if refused[host] == "private":
+                if refused[host] == "private" or (is_address(host) and not is_public(host)):
                     flags.append(f"--mirror {host}=URL")
                 elif not access.allows(host):
                     flags.append(f"--allow-host {host}")

@@ -95,7 +95,7 @@ class Grader(ABC):
         """Raises Ungradable, or sets `reference`. With no `repeats`, only the verifier is checked."""
         caps = (limits.max_memory_mb, limits.max_disk_mb, limits.max_processes)
         with self._validating:
-            self.downloads.load_or_record(cache, limits.max_disk_mb * 2**20)
+            self.downloads.load_or_record(cache, limits)
             try:
                 if repeats:
                     name = digest(self.identity, repeats, caps, self.downloads.identity)

@@ -157,8 +157,12 @@ def prepare(source: str, options: PrepareOptions) -> dict[str, Exception | None]
 
     def build(loaded: LoadedTask) -> tuple[str, Exception | None]:
         try:
-            with interruptible(stopper.check_running), prepared.use(loaded, GradingOptions()) as task:
+            with (
+                interruptible(stopper.check_running),
+                prepared.use(loaded, options.part(GradingOptions)) as task,
+            ):
                 task.prepare()
+                task.record_downloads()
         except (HarnessFault, InputError, Ungradable, OSError) as problem:
             return loaded.task.instance_id, problem
         finally:

@@ -18,6 +18,7 @@ from probe_resume.pipeline.agents.settings import (
 from probe_resume.pipeline.core.lookup import is_import_path
 from probe_resume.pipeline.core.options import Option
 from probe_resume.pipeline.runs.manifest import RunManifest
+from probe_resume.pipeline.sandbox.network.policy import NetworkOptions
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.selection import LoadOptions, TaskOptions
 from probe_resume.pipeline.trial.options import GradingOptions
@@ -60,7 +61,7 @@ class PlanOptions(DryRunOptions, TaskOptions):
     """For `tasks`."""
 
 
-class PrepareOptions(WorkerOptions, PlanOptions):
+class PrepareOptions(WorkerOptions, NetworkOptions, PlanOptions):
     agent: Annotated[str | None, Option("NAME", "Also build this command-line agent's program.")] = None
 
 
@@ -68,7 +69,7 @@ class OpenOptions(SandboxOptions, GradingOptions, LoadOptions):
     """For `open_task`."""
 
 
-class ShellOptions(DryRunOptions, LoadOptions):
+class ShellOptions(DryRunOptions, NetworkOptions, LoadOptions):
     reference: Annotated[bool, Option(None, "With the task's own solution applied.")] = False
     claim: Annotated[PositiveInt | None, Option("N", "In this claim of a run, counted from 1.")] = None
     trial: Annotated[NonNegativeInt | None, Option("N", "The claim's trial. Default: 0, the first.")] = None

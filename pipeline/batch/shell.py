@@ -17,6 +17,7 @@ from probe_resume.pipeline.runs.manifest import is_run_folder, read_run_manifest
 from probe_resume.pipeline.runs.results import read_results
 from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.network.connected import Network
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import load_tasks, tasks_of_run
@@ -58,8 +59,11 @@ def choose_task(
 def state_to_enter(source: str, instance_id: str, options: ShellOptions) -> Iterator[Snapshot]:
     """The task is built if need be, and not validated."""
     loaded, sandbox, result = choose_task(source, instance_id, options)
+    grading = options.part(GradingOptions)
+    if is_run_folder(run := user_path(source)) and "network" not in options.model_fields_set:
+        grading = RunOptions.of_run(read_run_manifest(run)).part(GradingOptions)
     try:
-        with PreparedTasks(sandbox) as tasks, tasks.use(loaded, GradingOptions()) as task:
+        with PreparedTasks(sandbox) as tasks, tasks.use(loaded, grading) as task:
             task.prepare()
             chosen: AbstractContextManager[Snapshot] = nullcontext(task.initial)
             if options.reference or (result and result.model == GOLD):
@@ -67,7 +71,7 @@ def state_to_enter(source: str, instance_id: str, options: ShellOptions) -> Iter
             elif result and options.claim:
                 chosen = _claimed_state(task, TrialFolder.of(user_path(source), result), options.claim)
             with chosen as state:
-                yield state
+                yield Network(task.network).attach(state)
     except Ungradable as problem:
         raise InputError(f"Task {instance_id!r} cannot be opened so: {problem}") from None
     except Wrecked as wreck:

@@ -69,6 +69,10 @@ class PreparedTask(Resource):
                 self.environment = EnvironmentRecord(host_programs=borrowed, removed=removed)
                 self._prepared = True
 
+    def record_downloads(self) -> None:
+        """Ahead of `validate`, which otherwise does it. Nothing to do without --network."""
+        self.grader.downloads.load_or_record(self.cache, self._limits)
+
     def validate(self) -> None:
         """Raises Ungradable unless the reference passes and the untouched start fails."""
         with self._step("validating"):

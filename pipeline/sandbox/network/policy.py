@@ -43,6 +43,12 @@ def host_pattern(text: str) -> str:
 HostPattern = Annotated[str, AfterValidator(host_pattern)]
 
 
+def is_address(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host) is not None
+    return False
+
+
 def is_public(text: str) -> bool:
     """False for loopback, private, link-local and metadata addresses, in every form that IPv6 gives them."""
     address = ip_address(text)
@@ -141,6 +147,5 @@ class NetworkOptions(Options):
 
 def _matches(pattern: str, host: str) -> bool:
     if "/" in pattern:
-        with suppress(ValueError):
-            return ip_address(host) in ip_network(pattern)
+        return is_address(host) and ip_address(host) in ip_network(pattern)
     return pattern in (PUBLIC, host) or (pattern.startswith("*.") and host.endswith(pattern[1:]))

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from ipaddress import ip_address
 from urllib.parse import unquote, urljoin, urlsplit
 
 from urllib3 import BaseHTTPResponse, HTTPConnectionPool, HTTPHeaderDict, HTTPSConnectionPool, Timeout
@@ -22,7 +21,7 @@ from probe_resume.pipeline.sandbox.network.messages import (
     Unreachable,
     without,
 )
-from probe_resume.pipeline.sandbox.network.policy import Access, is_public
+from probe_resume.pipeline.sandbox.network.policy import Access, is_address, is_public
 
 _TIMEOUT = Timeout(connect=20, read=120)
 _IDLE_CONNECTIONS = 64
@@ -53,10 +52,7 @@ def route(request: Request, access: Access, resolve: Callable[[str], Sequence[st
         host, port = mirror.hostname or "", mirror.port or PORTS[mirror.scheme]
         target = mirror.path + request.target
         return Route([host], replace(request, scheme=mirror.scheme, host=host, port=port, target=target))
-    try:
-        addresses: Sequence[str] = [str(ip_address(request.host))]
-    except ValueError:
-        addresses = resolve(request.host)
+    addresses = [request.host] if is_address(request.host) else resolve(request.host)
     if not all(map(is_public, addresses)):
         raise Refused("private")
     return Route(addresses, request)

@@ -106,7 +106,8 @@ def test_a_site_that_is_down_is_an_error_and_is_tried_again(validated, site):
     assert validated(**options).reference.resolved
 
 
-def test_the_actor_may_write_the_critic_may_not_and_each_host_is_reported(site, tmp_path, cache):
+@pytest.mark.slow
+def test_the_actor_may_write_the_critic_may_not_and_each_host_is_reported(site, tmp_path, cache, cli):
     def script(request):
         if "verdict" not in request.tools:
             return actor[turn(request)]
@@ -136,6 +137,8 @@ def test_the_actor_may_write_the_critic_may_not_and_each_host_is_reported(site, 
             run(allow_host=["fixes.example"])
     assert "You can reach fixes.example, tools.example over" in server.requests[0].messages[0].text
     assert [each for each in site.requests if each[0] == "POST"] == [("POST", "/fixes.example/")]
+    entered = cli("shell", out, "--only=shop", "-c", "curl -s https://tools.example/check.sh")
+    assert entered.stdout.startswith("grep"), entered.stderr
     [row] = rows(out)
     assert (row["outcome"], row["hosts"]) == ("resolved", ["fixes.example", "tools.example"])
     events = map(json.loads, (out / row["folder"] / "transcript.jsonl").read_text().splitlines())
@@ -219,18 +222,17 @@ def test_a_terminal_bench_verifier_is_recorded_once_and_grades_with_its_sites_st
         flags = [f"--{name.replace('_', '-')}={each}" for name in options for each in options[name]]
         flags += [
             "--network=verifier",
-            "--repeats=1",
             "--backend=local",
             "--workers=1",
         ]
-        done = cli("validate", task, "--out", tmp_path / "validated", *flags)
-    assert [row["outcome"] for row in rows(tmp_path / "validated")] == ["resolved"], done.stdout + done.stderr
+        done = cli("prepare", task, *flags)
+    assert done.returncode == 0, done.stdout + done.stderr
     assert site.requests.count(("GET", "/apt.example/curl.deb")) == 1
 
     look = "cat /dev/shm/.proxy* || env | grep -i proxy || echo no proxy"
     answers = iter([f"{look}; {MEND}", "echo '# wrong' >>shop.py; echo left-pad >needs"])
     with ScriptedServer(lambda request: SUBMIT if turn(request) else bash(next(answers))) as server:
-        agents = ["--model=m", f"--base-url={server.base_url}", "--critic=none", "--trials=2"]
+        agents = ["--model=m", f"--base-url={server.base_url}", "--critic=none", "--trials=2", "--repeats=1"]
         done = cli("run", task, "--out", out, *flags, *agents)
     assert [(row["outcome"], row["reason"]) for row in rows(out)] == [
         ("resolved", None),
