@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from probe_resume.graders.answer_key import ListedTests, Unsupported
+from probe_resume.graders.answer_key import HarborVerifier, ListedTests, Unsupported
 from probe_resume.graders.logs import require_reader
 from probe_resume.graders.logs.borrowed import NEEDS_EXTRA
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.text import count, disk_size
+from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment
 from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.sandbox.images.store import (
     GB,
@@ -20,6 +21,7 @@ from probe_resume.pipeline.sandbox.images.store import (
     KeepsImages,
     total,
 )
+from probe_resume.pipeline.sandbox.interface import Backend
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
@@ -43,6 +45,7 @@ class ImagePlan:
     download: int
     disk: int  # to add the rest
     measured: int  # how many cached images the estimates come from
+    stored: int  # all the images that the backend has now
     cap: int
     fitting: int  # how many images the cap holds
     free: int | None  # None: the disk cannot be seen from here
@@ -65,6 +68,8 @@ class ImagePlan:
         free = "" if self.free is None else f", and {disk_size(self.free)} is free"
         evicting = "" if self.fits else " Images will be removed as their trials end."
         yield f"Images may take {disk_size(self.cap)} (--max-image-gb){free}.{evicting}"
+        if self.free is not None and min(self.disk, self.cap - self.stored) > self.free:
+            yield "That may fill the disk. Lower --max-image-gb, or leave it out."
 
 
 @dataclass(frozen=True)
@@ -138,12 +143,19 @@ class Survey:
         task, key = loaded.task, loaded.key
         if isinstance(key, Unsupported):
             raise Ungradable(key.reason, key.detail)
-        backend = backends.choose(task.environment, task.may_need_services)
-        if isinstance(backend, KeepsImages):
-            found = self.found[task.instance_id] = backend.availability(task.environment)
-            if found.image:
-                self._stores[backend.name] = backend.images
-                self._images.setdefault(backend.name, {})[found.image] = found
+        if found := self._find(task.environment, backends.choose(task.environment, task.may_need_services)):
+            self.found[task.instance_id] = found
+        if isinstance(key, HarborVerifier) and key.separate and key.separate.made_from == "image":
+            verifiers = ImageEnvironment(image=key.separate.image)
+            self._find(verifiers, backends.choose(verifiers))
+
+    def _find(self, environment: Environment, backend: Backend) -> Availability | None:
+        if not isinstance(backend, KeepsImages):
+            return None
+        if (found := backend.availability(environment)).image:
+            self._stores[backend.name] = backend.images
+            self._images.setdefault(backend.name, {})[found.image] = found
+        return found
 
     def _plan(self, name: str) -> ImagePlan:
         store, images = self._stores[name], self._images[name]
@@ -158,6 +170,7 @@ class Survey:
             download=int(pulls.total() * sizes.each * (sizes.compression or _GUESSED_COMPRESSION)),
             disk=(len(images) - cached) * sizes.each,
             measured=sizes.measured,
+            stored=store.size(),
             cap=cap,
             fitting=sizes.fitting_in(cap),
             free=store.free(),

@@ -31,7 +31,7 @@ class Surveyed:
         self.found = {
             x.instance_id: Availability(x.instance_id in cached, x.environment.image) for x in tasks
         }
-        self.image_plans = lambda: [ImagePlan("local", len(tasks), 0, {}, 0, 0, 0, 0, fitting, None)]
+        self.image_plans = lambda: [ImagePlan("local", len(tasks), 0, {}, 0, 0, 0, 0, 0, fitting, None)]
 
 
 def test_every_repository_comes_early_and_then_gets_its_share():
@@ -54,6 +54,14 @@ def test_a_tasks_trials_stay_together_and_those_that_failed_go_last():
     loaded = [LoadedTask(task=task(name), key=key) for name in ("a0", "a1", "b0")]
     trials = [Trial(each, GradingOptions(), "m", number) for number in (0, 1) for each in loaded]
     assert [trial.key[0] for trial in trial_order(trials, {"a0"})] == ["b0", "b0", "a1", "a1", "a0", "a0"]
+
+
+def test_a_plan_says_when_the_cap_is_more_than_the_disk_holds():
+    def warns(**sizes):
+        plan = ImagePlan("local", 9, 0, {"here": 9}, 0, measured=1, stored=10, fitting=9, free=50, **sizes)
+        return "may fill the disk" in " ".join(plan.lines())
+
+    assert [warns(disk=90, cap=100), warns(disk=90, cap=55), warns(disk=40, cap=100)] == [True, False, False]
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from probe_resume.pipeline.sandbox.docker.python_environment import Target
 from probe_resume.pipeline.sandbox.images import backoff
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from support.lookalike_archives import file, layer
 
 MB = 2**20
 
@@ -67,6 +68,22 @@ def test_the_image_used_longest_ago_goes_but_never_one_in_use(engine, registry, 
     images.pulled(held).release()
     images.pulled(new).release()
     assert [bool(engine.find_image(name)) for name in names] == [True, False, False, True]
+
+
+def test_what_was_prepared_on_an_image_counts_and_goes_with_it(engine, registry, images):
+    def build(reference):
+        container = engine.api.create_container(name, "none")
+        engine.api.put_archive(container, "/", layer(file("prepared", bytes(MB))))
+        engine.api.commit(container, *reference.split(":"))
+        engine.api.remove_container(container)
+
+    with images.pulled(name := registry("task")) as image:
+        prepared = images.built("key", image, build)
+    assert images.sizes_of([name]).each == 3 * MB
+    assert not images.evict(name)
+    prepared.release()
+    assert images.evict(name)
+    assert (engine.find_image(name), engine.find_image(prepared.id), images.size()) == (None, None, 0)
 
 
 def test_the_users_own_images_are_never_removed(engine, registry, images):
