@@ -24,6 +24,8 @@ from probe_resume.pipeline.trial.trial import run_trial
 
 _log = logging.getLogger(__name__)
 ERRORS_IN_A_ROW = 5
+# Ids, names of images, paths and times differ between trials that fail for one cause.
+_VARYING = re.compile(r"(?<!HTTP )(?<!\S)\S*(?:[\d/]|:\S)\S*")
 # None once it is set up, then each result as it comes, and None now and then.
 Results = Generator[Result | None]
 
@@ -142,10 +144,7 @@ class _Errors:
         if result.outcome != "error":
             return
         detail = " ".join((result.detail or "").split())[:600]
-        # Ids, names of images, paths and times differ between trials that fail for one cause.
-        cause = re.sub(r"(?<!HTTP )(?<!\S)\S*(?:[\d/]|:\S)\S*", "", detail.replace(result.instance_id, "0"))[
-            :150
-        ]
+        cause = _VARYING.sub("", detail.replace(result.instance_id, "0"))[:150]
         if cause not in self._said:
             self._said.add(cause)
             _log.warning("Error in %s, trial %d: %s", result.instance_id, result.trial, detail)

@@ -34,8 +34,8 @@ class CheckpointUpdate(NamedTuple):
 class CheckpointFolder:
     path: Path
 
-    def has_steps(self) -> bool:
-        return self.length() > 0
+    def has_replies(self) -> bool:
+        return any(any(step["usage"].values()) for step in self.steps())
 
     def length(self) -> int:
         """Of the steps, in bytes."""

@@ -150,7 +150,7 @@ class TrialFolder:
         write_whole(self.path / _LOOP_RECORD, record.model_dump_json().encode())
 
     def was_paid_for(self) -> bool:
-        return self.checkpoint.has_steps() or any(any(self.path.glob(n)) for n in (_JOURNALS, _LOOP_RECORD))
+        return any(any(self.path.glob(n)) for n in (_JOURNALS, _LOOP_RECORD)) or self.checkpoint.has_replies()
 
     def outdate_grades(self) -> None:
         for file in self.path.glob("*.grade.json"):

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from probe_resume.pipeline.strategies.search import Claim, Search
     from probe_resume.pipeline.tasks.task import Task
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Actor",
     "Backend",

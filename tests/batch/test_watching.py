@@ -1,6 +1,7 @@
 """What a batch shows while it runs, and when it stops by itself."""
 
 import json
+import re
 import threading
 from contextlib import nullcontext
 
@@ -71,3 +72,12 @@ def test_only_one_cause_that_fails_everything_stops_a_batch(trials, stops):
             errors.check(
                 Result(instance_id=f"task-{name}", model="m", trial=0, tier="", outcome=outcome, detail=cause)
             )
+
+
+def test_a_trial_says_that_it_waits_out_a_fault(run, caplog):
+    faults = [api_error(503)]
+    with ScriptedServer(lambda request: faults.pop() if faults else mending(request)) as server:
+        caplog.set_level("DEBUG", "probe_resume")
+        run(base_url=server.base_url, no_validate=True, critic="none")
+    phases = re.findall("shop, trial 0: (.*)", caplog.text)
+    assert phases[-4:] == ["actor's turn", "waiting out a fault of the provider", "actor's turn", "grading"]

@@ -38,6 +38,7 @@ from probe_resume.pipeline.agents.models.settings import (
 )
 from probe_resume.pipeline.core.errors import BatchStopped, CapReached, HarnessFault
 from probe_resume.pipeline.core.lookup import look_up
+from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Agent, Usage
 
@@ -313,14 +314,17 @@ class Backoff:
         """Return when a request may be sent."""
         began = time.monotonic()
         spread = 1 + random.random() / 4  # so that the workers do not all return at the same instant
-        while True:
+
+        def left() -> float:
             check()
             if self._stopped_at > asked_at:
                 raise BatchStopped(self._why_stopped)
-            left = began + max(self._open_at - began, at_least) * spread - time.monotonic()
-            if left <= 0:
-                return
-            time.sleep(min(left, POLL_SECONDS))
+            return began + max(self._open_at - began, at_least) * spread - time.monotonic()
+
+        if left() > 0:
+            with phase("waiting out a fault of the provider"):
+                while (seconds := left()) > 0:
+                    time.sleep(min(seconds, POLL_SECONDS))
 
 
 _backoffs: defaultdict[Address, Backoff] = defaultdict(Backoff)
