@@ -11,13 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from probe_resume.graders.candidate import parents
-from probe_resume.graders.patches.diff import MAX_TOTAL_BYTES, run_git, scratch_repository
+from probe_resume.graders.patches.diff import MAX_DEPTH, MAX_TOTAL_BYTES, run_git, scratch_repository
 from probe_resume.graders.patches.repair import BadPatch, FileDiff, Patch
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Snapshot, TooLarge
 
 MAX_PATCH_BYTES = 64 * 2**20
-_MAX_DEPTH = 100
 _OUR_FAULT = re.compile("No space left|quota exceeded|Input/output error|Too many open files")
 
 
@@ -139,7 +138,7 @@ def _names(repo: Path, diffs: Sequence[FileDiff], *options: str) -> list[str]:
         parts = name.lower().split(b"/")
         if not {b"", b".", b"..", b".git"}.isdisjoint(parts):
             raise BadPatch(f"The path {os.fsdecode(name)!r} is outside the repository's files.")
-        if max(map(len, parts)) > 255 or len(name) > 2048 or len(parts) > _MAX_DEPTH:
+        if max(map(len, parts)) > 255 or len(name) > 2048 or len(parts) > MAX_DEPTH:
             raise BadPatch(f"No file can be named {os.fsdecode(name[:80])!r}.")
     return list(map(os.fsdecode, names))
 

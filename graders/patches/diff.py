@@ -16,7 +16,7 @@ from probe_resume.pipeline.sandbox.interface import Entry, Snapshot, TooLarge
 
 MAX_FILE_BYTES = 32 * 2**20
 MAX_TOTAL_BYTES = 512 * 2**20
-_MAX_DEPTH = 100
+MAX_DEPTH = 100
 _MAX_GIT_KB = 4 * 2**20
 _COMMIT = b"commit refs/heads/%s\ncommitter - <-> 0 +0000\ndata 0\n"
 _NEVER = re.compile(r"(?i)(?:^|/)(?:\.git|__pycache__|\.pytest_cache)(?:/|$)|\.py[co]$")
@@ -29,7 +29,7 @@ def diff_states(initial: Snapshot, state: Snapshot) -> bytes:
     """
     root = initial.workdir.rstrip("/") + "/"
     inside = {path.removeprefix(root): how for path, how in state.changes().items() if path.startswith(root)}
-    names = {name for name in inside if not _NEVER.search(name) and name.count("/") < _MAX_DEPTH}
+    names = {name for name in inside if not _NEVER.search(name) and name.count("/") < MAX_DEPTH}
     if not names:
         return b""
     with scratch_repository() as repo:

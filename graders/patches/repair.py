@@ -246,7 +246,7 @@ def _has_change(hunk: Hunk, lines: list[bytes], old_at: int | None, near: int, d
     if old_at is not None:  # only lines added at the edge of the context leave the old side whole
         edge = re.fullmatch(rb"(\+*) +\+*", signs)
         return edge is not None and lines[old_at - len(edge[1]) :][: len(new)] == new
-    if (at := _find(new, lines, near, done)) is None:
+    if (at := _find(new, lines, near, done, stripped=True)) is None:
         return False
     # Lines removed at the edge of the context leave no trace but the edge of the file.
     top = at == 0 or not re.match(rb"-+(?: |$)", signs)

@@ -109,6 +109,12 @@ def test_context_that_lost_its_trailing_spaces_matches_and_keeps_them():
     assert patched(re.sub(rb"(?m)[ \t]+$", b"", patch), b"a \t\nb \nc\n") == b"a \t\nd\nc\n"
 
 
+def test_a_hunk_that_the_file_has_is_known_without_its_trailing_spaces():
+    old = file([b"a ", b"b", *[b"x"] * 8, b"c"])
+    new = old.replace(b"b", b"d").replace(b"c", b"e")
+    assert patched(diff(old, new).replace(b"a \n", b"a\n"), old.replace(b"b", b"d")) == new
+
+
 FIX = b"--- a/f\n+++ b/f\n@@ -1,2 +1,2 @@\n a\n-b\n+c\n"
 TREE = {"f": b"a\nb\n", "c/f": b"a\nb\n", "a/f": b"a\nb\n", "tox.ini": b"[x]\npytest -rA\n", "png": b"\0"}
 TOX = b"--- a/tox.ini\n+++ b/tox.ini\n"
