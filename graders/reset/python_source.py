@@ -16,6 +16,7 @@ _ASSERTION = re.compile(
 # Far quicker than parsing each module of a large project, and it reads Python 2 as well.
 _IMPORT = re.compile(r"(?m)(?:^|[;:])[ \t]*+(?:from (\.*)([\w.]*) +)?import +(\([^()]*|(?:\\\n|[^\n;])*)")
 _QUOTED_NAME = re.compile(r"""['"](\w[\w.]*+)['"]""")
+_PROSE = re.compile(rb'(?m)(?:^#| # ).*|"""(?s:.*?)"""')
 
 
 def module_of(path: str) -> str:
@@ -35,22 +36,43 @@ def imported(path: str, source: bytes, roots: Iterable[str], *, strings: bool = 
     return modules
 
 
-def checks_in(source: bytes) -> set[str]:
-    """Its fixtures, and its functions that end in an assertion and return nothing. "pytest" for a hook."""
+def checks_in(source: bytes, *, methods: bool = True) -> set[str]:
+    """Its fixtures, its base classes for tests, and its functions that only end in an assertion.
+
+    "pytest" stands for a hook, and "__main__" for an assertion at the end of the file itself.
+    """
     names, lines = set(), source.splitlines()
     uses_pytest = b"pytest" in source
-    for _, scope in _scopes("", _parse(source if uses_pytest or _ASSERTION.search(source) else b"")):
-        if not isinstance(scope, ast.FunctionDef | ast.AsyncFunctionDef):
+    may_check = uses_pytest or b"TestCase" in source or _ASSERTION.search(source)
+    for place, scope in _scopes("", _parse(source if may_check else b"")):
+        if place.count(".") > 1 and not methods:
             continue
-        if scope.name.startswith("pytest_"):
-            names.add("pytest")
-        ending = [x for x in scope.body[-2:] if not isinstance(x, ast.Return)][-1:]
+        ending = [x for x in scope.body[-2:] if not isinstance(x, ast.Return | _Scope)][-1:]
         asserts = any(_ASSERTION.search(b"\n".join(lines[x.lineno - 1 : x.end_lineno])) for x in ending)
-        values = (node.value for node in ast.walk(scope) if isinstance(node, ast.Return))
-        is_fixture = uses_pytest and any("fixture" in ast.unparse(x) for x in scope.decorator_list)
-        if is_fixture or (asserts and all(isinstance(x, ast.Constant | None) for x in values)):
-            names.add(scope.name)
+        if isinstance(scope, ast.Module):
+            names |= {"__main__"} if asserts else set()
+        elif isinstance(scope, ast.ClassDef):
+            has_tests = any(getattr(x, "name", "").startswith("test") for x in scope.body)
+            if not has_tests and any(ast.unparse(x).endswith("TestCase") for x in scope.bases):
+                names.add(scope.name)
+        elif scope.name.startswith("pytest_"):
+            names.add("pytest")
+        else:
+            values = (node.value for node in ast.walk(scope) if isinstance(node, ast.Return))
+            is_fixture = uses_pytest and any("fixture" in ast.unparse(x) for x in scope.decorator_list)
+            if is_fixture or (asserts and all(isinstance(x, ast.Constant | None) for x in values)):
+                names.add(scope.name)
     return names
+
+
+def is_data_module(path: str, source: bytes) -> bool:
+    """It defines no function or class, so it may as well hold the tests' expected values."""
+    return path.endswith(".py") and not re.search(rb"\b(?:def|class|lambda)\b", source)
+
+
+def without_prose(path: str, source: bytes) -> bytes:
+    """A file that only a comment or a docstring mentions is not used."""
+    return _PROSE.sub(b"", source) if path.endswith(".py") else source
 
 
 def names_in(tests: Iterable[bytes]) -> set[str]:

@@ -8,7 +8,7 @@ from posixpath import basename, dirname, splitext
 from probe_resume.graders.candidate import Candidate, parents
 from probe_resume.graders.reset import hooks, shared_settings
 from probe_resume.graders.reset.layout import CODE, COLLECTED, Layout
-from probe_resume.graders.reset.python_source import checks_in, imported, module_of
+from probe_resume.graders.reset.python_source import checks_in, imported, is_data_module, module_of
 from probe_resume.graders.reset.usage import Observed, Role, Usage, closure, paths_named
 from probe_resume.pipeline.sandbox.interface import Entry
 
@@ -63,18 +63,23 @@ class Roles:
     def of(self, path: str) -> Role:
         """Of a file that the start or the reference has."""
         layout, name = self.layout, basename(path)
-        if not layout.is_inside(path) or shared_settings.is_shared(name):
+        if not layout.is_inside(path):
             return "project"
         if name == "conftest.py":
             return "test"
         if layout.is_test(path):
             may_be_imported = name.endswith(".py") and not COLLECTED.fullmatch(name)
             return self._usage().role(path) if may_be_imported and path not in layout.hidden else "test"
+        if shared_settings.is_shared(name):  # tools read these, so only a test's own reading counts
+            return "test" if dirname(path) != self._root and self._usage().role(path) == "test" else "project"
         if CODE.search(name):
-            if path in layout.fixed_source or not name.endswith(".py"):
+            is_watched = any(x.endswith(".py") for x in (name, *layout.fixed_source))
+            if path in layout.fixed_source or not is_watched:
                 return "project"
-            if layout.is_near_fix(path) and not checks_in(layout.source(path)) and "test" not in name:
-                return "project"
+            if layout.is_near_fix(path) and "test" not in name:
+                source = layout.source(path)
+                if not (checks_in(source) or is_data_module(path, source)):
+                    return "project"
         return self._usage().role(path)
 
     def is_leftover(self, path: str) -> bool:

@@ -5,12 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import starmap
 from posixpath import basename, dirname
 from typing import Literal
 
 from probe_resume.graders.candidate import parents
 from probe_resume.graders.reset.layout import CODE, COLLECTED, Layout
-from probe_resume.graders.reset.python_source import checks_in, imported, module_of, names_in
+from probe_resume.graders.reset.python_source import (
+    checks_in,
+    imported,
+    is_data_module,
+    module_of,
+    names_in,
+    without_prose,
+)
 
 # "test" is put back. With "doubtful", the tests must pass both with the candidate's version and without it.
 Role = Literal["test", "doubtful", "project"]
@@ -52,12 +60,14 @@ def closure(start: Iterable[str], step: Callable[[str], Iterable[str]]) -> set[s
 class Usage:
     def __init__(self, layout: Layout, observed: Observed) -> None:
         self._layout, self.observed = layout, observed
-        self._code = {x for x in observed.read if CODE.search(x) and layout.is_inside(x)}
-        self._modules = {x for x in self._code if x.endswith(".py")}
+        # A program with no suffix shows that it is Python by opening files, as an import does.
+        programs = {x for each in observed.readers.values() for x in each if "." not in basename(x)}
+        self._code = {x for x in observed.read if (CODE.search(x) or x in programs) and layout.is_inside(x)}
+        self._modules = {x for x in self._code if x.endswith(".py") or x in programs}
         self._sources = layout.sources(self._code | layout.known_tests)
 
     def role(self, path: str) -> Role:
-        if not CODE.search(path):
+        if not CODE.search(path) and path not in self._code:
             return self._role_of_data(path)
         if path in self._project:
             return "project"
@@ -66,22 +76,30 @@ class Usage:
         return "doubtful" if path in self._code else "project"
 
     def _role_of_data(self, path: str) -> Role:
-        if path not in self.observed.read:
-            return "project"
         name, layout = basename(path), self._layout
         folder = name if dirname(path) == layout.root else basename(dirname(path))
         readers = self.observed.readers.get(path, {})
         by_tests = {x for x in readers if x and x not in self._project}
         by_project = not self._project.isdisjoint(readers)
         in_tests, in_project = self._named
-        if not by_project and any(readers[x] for x in by_tests) and not {name, folder} <= in_project:
+        tests_start_processes = self.observed.start_processes - self._project - {""}
+        # A copy made by the kernel, as cp asks for, leaves no access time on an overlay.
+        may_be_copied = {name, folder} <= in_tests and (
+            tests_start_processes or name in self.observed.commands
+        )
+        if path not in self.observed.read and not may_be_copied:
+            return "project"
+        if name in in_project and (folder in in_project or dirname(path) in map(dirname, self._project)):
+            return "project"
+        if not by_project and any(readers[x] for x in by_tests):
             return "doubtful" if layout.is_near_fix(path) or by_tests & self._code - self._tests else "test"
-        if name in in_project:
+        # The project may mean another file of that name.
+        if name in in_project and (by_project or not {name, folder} <= in_tests):
             return "project"
         # Whoever opened it, the tests chose it. This is all that we know of runners in other languages.
         if folder in in_tests and (name in in_tests or folder not in in_project):
             return "doubtful"
-        by_their_child = not any(readers) and self.observed.start_processes - self._project - {""}
+        by_their_child = not any(readers) and tests_start_processes
         on_their_behalf = (by_tests or by_their_child) and not by_project
         return "doubtful" if on_their_behalf and not layout.is_near_fix(path) else "project"
 
@@ -104,30 +122,33 @@ class Usage:
         layout = self._layout
         helpers = (self._sources[x] for x in self._code - self._project - self._tests)
         scripts = (layout.source(x) for x in layout.fix if x.endswith(".sh") and not layout.fixed_source)
-        project = (self._sources[x] for x in self._project)
+        unfixed = ((x, entry.data) for x, entry in layout.initial.read(layout.fixed_source))
+        project = starmap(without_prose, [*((x, self._sources[x]) for x in self._project), *unfixed])
         return paths_named([*self._test_text, *helpers]), paths_named([*project, *scripts])
 
     @cached_property
     def _project(self) -> set[str]:
         """The code that is tied to the fix, and all that this imports. What is left only serves the tests."""
-        layout, others = self._layout, self._modules - self._tests
-        words = names_in(self._test_text)
-        checkers = {x for x in others - layout.fixed_source if checks_in(self._sources[x]) & words}
-        uses = self._uses()
-        users = defaultdict(list)
-        for module in others:
-            for used in uses(module) if module not in checkers or layout.is_near_fix(module) else ():
-                users[used].append(module)
+        layout, words, uses = self._layout, names_in(self._test_text), self._uses()
         fixed = (layout.fixed_source or layout.fix.keys() - self._tests) & self.observed.read
 
-        def may_be_helper(module: str) -> bool:
-            readers = self.observed.readers.get(module)
-            return bool(fixed and readers and all(readers.values()) and not layout.is_near_fix(module))
+        def is_checker(module: str) -> bool:
+            checks = checks_in(self._sources[module], methods=not layout.is_near_fix(module))
+            is_started = "" in self.observed.readers.get(module, ())
+            return bool(checks & words or (is_started and checks & {"__main__", "main"}))
 
-        plain = {x for x in others - checkers if not may_be_helper(x)}
-        tied = closure(fixed, users.__getitem__) | plain | (self._code - self._modules - self._tests)
-        # Checks that the fixed package ships may have to follow a change to what they import.
-        tied |= {x for x in checkers if layout.is_near_fix(x) and uses(x) & tied & self._code}
+        def may_be_helper(path: str) -> bool:
+            readers = self.observed.readers.get(path)
+            is_source = layout.is_near_fix(path) and not is_data_module(path, self._sources[path])
+            return bool(fixed and readers and all(readers.values()) and not is_source)
+
+        others = self._code - self._tests
+        others -= {x for x in (others & self._modules) - layout.fixed_source if is_checker(x)}
+        users = defaultdict(list)
+        for module in others & self._modules:
+            for used in uses(module):
+                users[used].append(module)
+        tied = closure(fixed, users.__getitem__) | {x for x in others if not may_be_helper(x)}
 
         def needs(path: str) -> set[str]:
             return {*uses(path), *(f"{x}/__init__.py" for x in parents(path))} & self._code

@@ -117,6 +117,54 @@ def test_each_file_gets_its_role(mixed):
     assert roles(mixed) == {x: role for role, files in FILES.items() for x in files}
 
 
+STORE_TESTS = """import subprocess, sys
+from harness import Base
+from store import api, testing, wanted
+
+
+class Bills(Base):
+    def test_bill(self):
+        api.Till().close()
+        testing.check_bill(3, 5, self.want)
+        for path in "golden/out.js", "cases/package.json", "tests/a/pyproject.toml", "expected.txt":
+            assert open(path).read() == wanted.TEXT
+        assert open("store/rates.json").read()
+        for command in "bin/bill", "bin/check", "tools/check.py":
+            subprocess.check_call([sys.executable, command])
+        subprocess.check_call(["cp", "answers/config.json", "/tmp"])
+"""
+STORE = {
+    "project": {
+        "store/__init__.py": "from store.sums import bill\n",
+        "store/sums.py": f"# See expected.txt\nRATES = 'rates.json'\n{BROKEN}",
+        "store/api.py": "import store\nNAME = 'config.json'\nclass Till:\n def close(self):\n  assert 1\n",
+        "store/rates.json": "1",
+        "bin/bill": "import store\nprint(store.bill(3, 5))\n",
+        "pyproject.toml": "",
+    },
+    "test": dict.fromkeys(["cases/package.json", "tests/a/pyproject.toml", "expected.txt"], "15"),
+    "doubtful": {
+        "harness.py": "import store, unittest\nclass Base(unittest.TestCase):\n want = 15\n",
+        "store/testing.py": "import store\ndef check_bill(a, b, c):\n assert store.bill(a, b) == c\n",
+        "store/wanted.py": "TEXT = '15'\n",
+        "golden/out.js": "15",
+        "answers/config.json": "15",
+        **dict.fromkeys(["bin/check", "tools/check.py"], "import store\nassert store.bill(3, 5) == 15\n"),
+    },
+}
+
+
+def test_neither_a_files_suffix_nor_its_package_outweighs_its_use(build, grader_of):
+    files = {name: text for each in STORE.values() for name, text in each.items()}
+    listed = {"fail_to_pass": (f"{TEST_FILE}::Bills::test_bill",), "pass_to_pass": ()}
+    fix = {"store/sums.py": f"# See expected.txt\n{MENDED}"}
+    row = verdicts.key({TEST_FILE: STORE_TESTS}, fix, files, test_command=COMMAND, **listed)
+    grader = grader_of(row, build(files, env={"PYTHONPATH": "/testbed"}))
+    assert grader.own_reference().resolved
+    found = {name: grader._reset().roles.of(f"/testbed/{name}") for name in files}
+    assert found == {name: role for role, each in STORE.items() for name in each}
+
+
 @pytest.mark.slow
 def test_every_backend_shows_what_a_child_process_reads(any_backend, mixed, tmp_path):
     source = FolderSource(folder=write_files(tmp_path, PROJECT))
