@@ -34,7 +34,7 @@ def test_a_trial_at_its_own_cap_is_scored(run, out):
 
 @pytest.mark.parametrize("cap", ["max_cost", "max_trial_cost"])
 def test_a_cap_without_a_price_is_refused(run, server, cap):
-    with pytest.raises(InputError, match="price of m is unknown"):
+    with pytest.raises(InputError, match=r"price of m at .* is unknown"):
         run(**{cap: 1})
     assert server.requests == []
 
