@@ -1,5 +1,6 @@
 """A command-line agent as the actor: each round runs one of its commands, and a clean exit is the claim."""
 
+import time
 from shlex import quote
 
 from probe_resume.pipeline.agents.actor_interface import GaveUp
@@ -47,6 +48,8 @@ class CommandLineActor:
         try:
             while not isinstance(event := exchange(direct, port, response), Exit):
                 if event and recorder.last_words is not None:
+                    with context.meter.paused():
+                        time.sleep(self._spec.save_delay)
                     checkpoints.save_program(shell, {"unanswered": recorder.unanswered})
                 context.check_clock()
                 response = gateway.answer(event) if event else None

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import StringConstraints, ValidationError
+from pydantic import Field, StringConstraints, ValidationError
 
 from probe_resume.pipeline.agents.models.settings import (
     ANTHROPIC_URL,
@@ -25,6 +25,7 @@ PRESETS = Path(__file__).with_name("presets")
 
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 NpmPackage = Annotated[str, StringConstraints(pattern=r"^(@[\w.-]+/)?\w[\w.{}-]*@\d+\.\d+\.\d+[\w.{}-]*$")]
+_NOT_IN_FORMAT_1 = ("npm", "apis", "save_delay")  # unused, they leave a stored run's hash as it is
 
 
 class AgentSpec(Plain):
@@ -34,9 +35,9 @@ class AgentSpec(Plain):
     requirements: tuple[str, ...] = ()  # for the agent's own Python
     excludes: tuple[str, ...] = ()  # dependencies of those that are not to be installed
     files: dict[FileName, Path] = {}  # a name under $program, and the file or folder to copy there
-
     npm: dict[FileName, NpmPackage] = {}  # a name under $program, and the package to unpack there
     apis: tuple[ApiName, ...] = ()  # those that it speaks; none: it is not known
+    save_delay: Annotated[float, Field(ge=0, le=10)] = 0  # seconds by which its session file lags a request
 
     def api_for(self, model: ModelSettings, may_choose: bool) -> str:
         """The model's own API if the agent speaks it, or else one that the endpoint may have too."""
@@ -63,7 +64,7 @@ class AgentSpec(Plain):
 def agent_digest(agent: str) -> str:
     """Changes whenever the agent's commands, requirements or files do."""
     spec = load_spec(agent)
-    unused = {name for name in ("npm", "apis") if not getattr(spec, name)}  # older runs hashed neither
+    unused = {name for name in _NOT_IN_FORMAT_1 if not getattr(spec, name)}
     return digest(spec.model_dump(exclude={"files", *unused}), spec.files_digest())
 
 

@@ -1,11 +1,12 @@
 """Folders, repositories and agents that only the coordinator can read, packed for a worker's cache."""
 
 import io
-import json
 import subprocess
 import tarfile
 from collections.abc import Iterable
 from pathlib import Path
+
+import tomlkit
 
 from probe_resume.pipeline.agents.command_line.spec import load_spec
 from probe_resume.pipeline.core.cache import cached
@@ -46,9 +47,8 @@ def pack_source(environment: Environment, cache: Path) -> bytes:
 def pack_agent(agent: str) -> bytes:
     """Its files, and an AGENT_FILE that finds them beside itself."""
     spec = load_spec(agent)
-    lines = [f"{key} = {_toml(value)}" for key, value in spec.model_dump(exclude={"files"}).items()]
-    lines += [f"files.{_toml(name)} = {_toml(f'files/{name}')}" for name in spec.files]
-    text, packed = "\n".join(lines).encode(), io.BytesIO()
+    moved = spec.model_dump(mode="json") | {"files": {name: f"files/{name}" for name in spec.files}}
+    text, packed = tomlkit.dumps(moved).encode(), io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
         member = tarfile.TarInfo(AGENT_FILE)
         member.size = len(text)
@@ -92,8 +92,3 @@ def _packed(folder: Path, paths: Iterable[Path] | None = None) -> bytes:
         for path in folder.iterdir() if paths is None else paths:
             archive.add(path, path.relative_to(folder), recursive=paths is None)
     return packed.getvalue()
-
-
-def _toml(value: object) -> str:
-    """For texts and lists of them, which TOML spells as JSON does, but for one character."""
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -311,9 +311,9 @@ def test_a_stream_is_metered_whether_or_not_the_agent_wants_counts(open_gateway,
     assert ("prompt_tokens" in response.body) == asked
 
 
-@pytest.mark.parametrize("cap", [{"meter": Meter(600, max_cost=1e-9)}, {"max_turns": 1}])
-def test_nothing_is_sent_past_the_cap(open_gateway, cap):
-    gateway = open_gateway(**cap)
+@pytest.mark.parametrize(("max_cost", "max_turns"), [(1e-9, None), (None, 1)])
+def test_nothing_is_sent_past_the_cap(open_gateway, max_cost, max_turns):
+    gateway = open_gateway(meter=Meter(600, max_cost), max_turns=max_turns)
     gateway.send(CHAT, {"messages": HELLO})
     with pytest.raises(OutOfBudget):
         gateway.send(RESPONSES, {"input": HELLO})
