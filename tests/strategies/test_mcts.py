@@ -3,7 +3,7 @@ import re
 
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.scripted import Call, Refuse, Say
-from probe_resume.pipeline.strategies import mcts, tree
+from probe_resume.pipeline.strategies import mcts
 from probe_resume.pipeline.strategies.mcts import Node, next_to_expand
 from support.arms import ACCEPT, SUBMIT, Clock, bash, output_in, text_of
 
@@ -64,7 +64,7 @@ def test_an_actor_that_only_talks_makes_no_node(play):
 
 def test_an_endless_actor_ends_at_the_node_cap_within_the_depth_cap(play, monkeypatch):
     monkeypatch.setattr(mcts, "MAX_NODES", 5)
-    monkeypatch.setattr(tree, "MAX_DEPTH", 3)
+    monkeypatch.setattr(mcts, "MAX_DEPTH", 3)
     played = play(lambda _: bash("true"), lambda _: scored(0.5), strategy="mcts")
     assert (played.result.stop, len(played.critic)) == ("node_cap", 5)
     assert max(map(turns, played.actor)) == 3 * 5 - 1

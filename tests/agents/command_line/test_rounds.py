@@ -110,7 +110,10 @@ def test_overflow_is_told_to_the_agent_in_openais_words(python_agent, play):
     overflow = api_error(400, "exceed_context_size_error")
     played = play(python_agent("open('answer.txt', 'w').write(ask()[1]); ask()"), [overflow, Say("Shorter.")])
     assert json.loads(played.answers()[0])["error"]["code"] == "context_length_exceeded"
-    assert play(python_agent("ask(); sys.exit(1)"), [overflow]).result.stop == "context_overflow"
+    giving_up = python_agent("ask(); ask(); sys.exit(1)")
+    assert play(giving_up, [Say("Fine."), overflow]).result.stop == "context_overflow"
+    with pytest.raises(HarnessFault, match="exceed_context_size"):  # not even the task fits in the server
+        play(giving_up, [overflow, overflow])
 
 
 def test_the_clock_ends_an_agent_that_never_exits(python_agent, play):
