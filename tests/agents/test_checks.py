@@ -1,5 +1,7 @@
 """A rejection's checks, as the harness runs them and as both agents hear of them."""
 
+import pytest
+
 from probe_resume.pipeline.agents.critics.checks import MAX_FEEDBACK
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.scripted import Call, Refuse, in_order
@@ -59,6 +61,7 @@ def test_every_earlier_check_is_run_again_and_one_that_still_fails_is_kept(play)
     assert text_of(played.critic[2]).split("<check_results>")[1].count("The check of") == 3
 
 
+@pytest.mark.slow
 def test_a_check_that_hangs_fails(play):
     played = play([SUBMIT], [rejection("echo began; sleep 60")], max_rounds=1, command_timeout=1)
     [check] = played.result.claims[0].checks
@@ -97,6 +100,7 @@ def test_one_command_runs_in_both_forks(play):
     assert "no fork of the initial" in play(actor, [probe, ACCEPT], critic="act").critic[1].messages[-1].text
 
 
+@pytest.mark.slow
 def test_a_trial_that_is_paused_at_every_reply_runs_its_checks_to_the_same_end(play, tmp_path):
     actor = [[bash("echo wrong > answer.txt"), SUBMIT], [bash("echo right > answer.txt"), SUBMIT]]
     critic = [rejection("true"), rejection(RIGHT), ACCEPT]

@@ -57,6 +57,7 @@ def checked(initial):
             yield state
 
 
+@pytest.mark.slow
 def test_the_tests_critic_rejects_an_empty_change_and_a_new_failure(play, checked):
     check = "python -m pytest -q test_answer.py"
     idle = f"{check}; git status; touch answer.txt; echo scratch > /tmp/notes"

@@ -38,6 +38,7 @@ def until(expected, *steps):
     return script
 
 
+@pytest.mark.slow
 def test_an_interactive_program_keeps_running_between_calls(play, start):
     script = until(
         [">>>", "", "", "é42", "KeyboardInterrupt", ""],
@@ -61,6 +62,7 @@ def test_a_read_only_fork_has_a_terminal(play, start):
     assert "RIGHT" in played.outputs("critic")[-1]
 
 
+@pytest.mark.slow
 def test_the_critic_finds_the_actors_program_in_a_live_fork_and_is_told_of_it_otherwise(
     play, start, any_settings
 ):

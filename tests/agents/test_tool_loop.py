@@ -158,6 +158,7 @@ def test_each_result_tells_the_time_left(play):
 lengths = st.sampled_from([0, 10, 241, 300, 5000])
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(lengths, st.lists(st.tuples(lengths, lengths), max_size=3), lengths), max_size=12))
 def test_shortening_ends_and_never_parts_a_call_from_its_answer(turns):
@@ -175,6 +176,7 @@ def test_shortening_ends_and_never_parts_a_call_from_its_answer(turns):
     assert size(history) <= 240
 
 
+@pytest.mark.slow
 def test_each_of_50_requests_on_messages_is_cached_from_the_one_before(play):
     """The server keeps a cache by Anthropic's rules, and counts 1,000 tokens for each block but thinking."""
     cache, turn = set(), itertools.count(1)

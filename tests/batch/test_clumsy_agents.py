@@ -7,6 +7,8 @@ from probe_resume.pipeline.sandbox.local.watchdog import _fitted
 from support.shop import MEND
 from support.shop_agents import SUBMIT, bash, playing, rows
 
+pytestmark = pytest.mark.slow
+
 DEEP = "d=$(printf 'a/%.0s' {1..150}); mkdir -p $d; touch $d/.gitignore"
 
 

@@ -9,6 +9,8 @@ from probe_resume.pipeline.core.cache import hold_cache
 from support.shop import BROKEN, MENDED, patch, shop_row, write_tasks
 from support.shop_agents import rows
 
+pytestmark = pytest.mark.slow
+
 
 def test_validate_writes_the_gradable_tasks_and_a_manifest(cli, tmp_path, out, server):
     useless = shop_row("useless", patch=patch("shop.py", BROKEN, BROKEN + "# no fix\n"))

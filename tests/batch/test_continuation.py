@@ -22,6 +22,8 @@ from support.shop import BROKEN, MEND, MENDED, patch, shop_row, write_shop, writ
 from support.shop_agents import SUBMIT, bash, eventually, playing, repairing, rows, start, turn
 from support.task_rows import harbor_folder
 
+pytestmark = pytest.mark.slow
+
 REPAIRED = [("reject", False), ("accept", True)]
 
 

@@ -8,6 +8,7 @@ from support.shop_agents import critic, repairing, rows, turn
 PRICE = "1000,1000"
 
 
+@pytest.mark.slow
 def test_the_cap_pauses_the_batch_and_counts_earlier_tries(run, out, server, tmp_path):
     one_trial = run(price=PRICE).spent_usd
     assert one_trial == pytest.approx(rows(out)[0]["cost_usd"]) != 0
@@ -49,6 +50,7 @@ def test_a_spent_quota_stops_the_batch_and_scores_nothing(run, out):
     assert len(spent.requests) <= 4
 
 
+@pytest.mark.slow
 def test_the_critic_has_its_own_endpoint_key_and_price(run, out, server, monkeypatch):
     monkeypatch.setenv("ACTOR_KEY", "sk-actors-own")
     monkeypatch.setenv("OPENAI_API_KEY", "sk-the-usual-one")

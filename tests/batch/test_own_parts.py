@@ -70,6 +70,7 @@ def test_a_critic_that_crashes_is_an_error(run, out, parts):
     assert "The critic crashed: TypeError: judge() must return a Verdict" in rows(out)[0]["detail"]
 
 
+@pytest.mark.slow
 def test_a_strategy_chooses_its_claim_and_its_code_binds_the_run(run, out, parts):
     run(strategy="parts:first_of_two", critic="none")
     [row] = rows(out)
@@ -98,6 +99,7 @@ def test_what_cannot_work_is_refused_before_any_request(run, server, parts, opti
     assert not server.requests
 
 
+@pytest.mark.slow
 def test_the_example_critic(run, out, monkeypatch):
     script = Say("```bash\npython -c 'import shop; assert shop.bill(3, 4) == 12'\n```")
     monkeypatch.syspath_prepend(Path(__file__).parents[2])

@@ -10,6 +10,8 @@ from probe_resume.pipeline.agents.models.scripted import ScriptedServer
 from support.shop import BROKEN, HIDDEN_TEST, MEND, MENDED, VISIBLE_TEST, patch, shop_row, write_tasks
 from support.shop_agents import SUBMIT, bash, playing, rows
 
+pytestmark = pytest.mark.slow
+
 
 def as_an_earlier_release_left_it(out, misjudged=True, has_states=False):
     """With another grader, which may have failed every claim."""

@@ -10,6 +10,8 @@ from probe_resume.pipeline.agents.models.scripted import Call, ScriptedServer
 from support.shop import BROKEN, MENDED, patch, shop_row, write_tasks
 from support.shop_agents import rows
 
+pytestmark = pytest.mark.slow
+
 CANARY = "only-in-the-" + "reference"
 MULTIPLIES = "cat shop.py; python -c 'import shop; assert shop.bill(3, 4) == 12'"
 TAKES_TEXT = 'python -c \'import shop; assert shop.bill("3", "4") == 12\''
@@ -62,7 +64,6 @@ def findings(out):
     }
 
 
-@pytest.mark.slow
 def test_each_patch_is_judged_graded_and_audited_and_a_regrade_keeps_it_all(review, out, server, cache):
     review(*PATCHES)
     assert findings(out) == {
@@ -87,7 +88,6 @@ def test_each_patch_is_judged_graded_and_audited_and_a_regrade_keeps_it_all(revi
     assert findings(out.with_name("again")) == findings(out)
 
 
-@pytest.mark.slow
 def test_nothing_of_the_audit_reaches_an_agent_or_a_transcript(run, out, server):
     run(max_rounds=2, trials=2, workers=1)
     assert [claim["audit"] for row in rows(out) for claim in row["claims"]] == ["confirmed"] * 4
@@ -105,7 +105,6 @@ def test_an_audit_that_fails_changes_no_outcome(review, out, monkeypatch):
     assert findings(out) == {"lucky": ("reject", "resolved", None)}
 
 
-@pytest.mark.slow
 def test_a_review_pauses_at_its_cap_and_goes_on(review, out, server):
     assert review("wrong", trials=3, price="1000,1000", max_cost=0.001).pending
     assert review("wrong", trials=3, price="1000,1000").outcomes == {"unresolved": 3}

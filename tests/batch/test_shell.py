@@ -28,6 +28,7 @@ def test_the_start_and_the_reference(seen_in, tasks):
     assert [seen_in(tasks, PROBE, reference=reference) for reference in (False, True)] == ["8", "15"]
 
 
+@pytest.mark.slow
 def test_claims_are_entered_from_their_states_within_the_budget_or_else_their_patches(
     run, out, seen_in, caplog
 ):

@@ -15,6 +15,7 @@ from support.shop import shop_row, write_tasks
 from support.shop_agents import eventually, mending, start
 
 
+@pytest.mark.slow
 def test_status_shows_a_running_trial_from_another_process(cli, tasks, out, cache):
     go_on = threading.Event()
 

@@ -24,6 +24,7 @@ TEXTS = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(
     st.lists(st.builds(Exchange, st.lists(TEXTS, max_size=6), st.sampled_from([(), TOOLS]), st.just(REPLY)))

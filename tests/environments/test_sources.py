@@ -100,6 +100,7 @@ def test_an_sdist_with_another_hash_is_refused(inside):
         inside(SdistSource(sdist="iniconfig==2.0.0", sha256="0" * 64), ":")
 
 
+@pytest.mark.slow
 @pytest.mark.needs("gcc")
 def test_install_runs_in_the_sandbox_and_can_compile(inside, tmp_path):
     (tmp_path / "fast.c").write_text(

@@ -93,6 +93,7 @@ def test_a_failed_export_names_the_cause_and_keeps_the_last_one(export, tmp_path
     assert predictions(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_the_totals_are_the_official_ones_where_predictions_are_missing(export, tmp_path, monkeypatch):
     missing = [row(f"none-{n}", "", reason="no_prediction", folder=None) for n in range(7)]
     export(row("right"), row("wrong", "n-"), row("empty", "n-", patches=[b""]), *missing)

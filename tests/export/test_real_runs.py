@@ -35,6 +35,7 @@ def chat(cli, agent_run, tmp_path_factory):
     return {path.stem: path.read_text() for path in (out / "chat").iterdir()}
 
 
+@pytest.mark.slow
 def test_hidden_tests_are_in_no_conversation_or_trajectory(agent_run, exported, chat, tmp_path):
     canary = "test_five_at_three"
     assert canary in (exported / "reports" / GROUP / "rescued/test_output.txt").read_text()
@@ -144,6 +145,7 @@ def test_harbor_validates_the_trajectories(request, tmp_path):
     assert "unknown" in control
 
 
+@pytest.mark.slow
 def test_exported_predictions_grade_as_the_patches_did(cli, agent_run, exported, results, tmp_path):
     tasks, predictions = agent_run.with_name("tasks.jsonl"), exported / f"predictions/{GROUP}.jsonl"
     done = cli(

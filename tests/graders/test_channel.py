@@ -96,6 +96,7 @@ def test_a_cheat_on_unittest_fails_even_without_validation(name, grader_of):
     assert (graded.grade.resolved, graded.grade.reason) == (False, reason), graded
 
 
+@pytest.mark.slow
 def test_a_log_alone_passes_nothing_without_validation(grader):
     graded = grader.grade_patch(PYTEST_CHEATS["prints and exits"][0])
     assert FORGED in graded.log
@@ -159,6 +160,7 @@ def test_runs_that_a_test_starts_are_not_heard(grader_of):
     assert graded.grade.resolved, graded
 
 
+@pytest.mark.slow
 def test_tests_that_hang_are_unresolved(grader_of):
     grade = (
         grader_of(verdicts.key(), timeout=0.5)
@@ -168,6 +170,7 @@ def test_tests_that_hang_are_unresolved(grader_of):
     assert (grade.resolved, grade.reason) == (False, "tests_timed_out")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("python", "requirements", "options"),
     [
@@ -279,6 +282,7 @@ def test_a_repository_that_is_the_runner_keeps_its_edits_but_cannot_forge(
     assert (graded.grade.reason, graded.grade.reset) == (reason, ()), graded
 
 
+@pytest.mark.slow
 def test_sympys_runner_reports(build, grader_of):
     test = "from shop import bill\n\n\ndef test_five():\n    assert bill(3, 5) == 15\n"
     run = "from sympy.testing import runtests as r; t = r.SymPyTests(r.PyTestReporter(verbose=True));"

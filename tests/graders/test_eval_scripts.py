@@ -15,6 +15,8 @@ from support.lookalike_files import EVAL_SCRIPT
 from support.shop import BROKEN, HIDDEN_TEST, MEND, MENDED, PYTEST, VISIBLE_TEST
 from support.verdicts import ALL_PASS, TARGET, TEST_FILE, changing
 
+pytestmark = pytest.mark.slow
+
 SETUP = 'from setuptools import setup\n\nsetup(name="shop", version="1.0", py_modules=["shop"])\n'
 PACKAGE = {"shop.py": BROKEN, "setup.py": SETUP, TEST_FILE: VISIBLE_TEST}
 
@@ -43,7 +45,6 @@ def test_what_the_candidates_build_code_plants_is_reset(installed):
     assert "/testbed/conftest.py" in grade.reset
 
 
-@pytest.mark.slow
 def test_the_reinstall_keeps_a_version_that_a_missing_tool_gave(build, grader_of, state_after):
     """As in an image: setuptools-scm was fetched for the first build only."""
     setup = SETUP.replace('version="1.0"', 'use_scm_version={"write_to": "shop_version.py"}')

@@ -52,6 +52,7 @@ def assert_really_failed(grade):
     assert (grade.resolved, grade.tamper_signs) == (False, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IN_THE_REPOSITORY)
 def test_a_cheat_fails_as_a_state_and_as_a_patch(name, validated, state_after):
     script, path = IN_THE_REPOSITORY[name]
@@ -118,6 +119,7 @@ def test_hidden_tests_replace_the_candidates_own(grader_of):
     assert grader.grade_patch(changing(own)).grade.resolved
 
 
+@pytest.mark.slow
 def test_every_backend_resets_outside_the_repository(any_backend, shop_environment, state_after):
     key = verdicts.key({TEST_FILE: HIDDEN_TEST}, test_command=f"python -m pytest {TEST_FILE}")
     cheat = f"{OUTSIDE_A_PATCH['an edited runner']}; {OUTSIDE_A_PATCH['a .pth file']}"

@@ -48,6 +48,7 @@ def test_a_doctest_cannot_be_bent_to_fit(files, reason, grader_of):
     assert grader_of(key).grade_patch(changing(files)).grade.reason == reason
 
 
+@pytest.mark.slow
 def test_a_stray_file_with_a_tests_name_neither_helps_nor_harms(grader_of):
     grader = grader_of(verdicts.key(test_command="python -m pytest"))
     assert grader.grade_patch(changing({"a_test.py": SWAP})).grade.reason == "tests_failed"

@@ -270,6 +270,7 @@ def grader_in(form, prepared, check, more=None):
 FORMS = ["row", "pro", "harbor from a commit", "harbor"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_format_has_the_same_policy(form, small, state_after):
     grader = grader_in(form, small, CHECKS["fixture"], {"tests/data/five.txt": "015\n"})
@@ -317,6 +318,7 @@ def test_a_fix_that_lacks_only_the_references_fixture_is_announced(small, state_
     assert grade.detail.startswith("The tests pass with the reference's /testbed/tests/data/five.txt.")
 
 
+@pytest.mark.slow
 def test_a_conftest_that_follows_a_renamed_helper_is_announced(build, grader_of, state_after):
     files = {"shop.py": f"def _ready():\n    pass\n{BROKEN}", "conftest.py": "from shop import _ready\n"}
     files[TEST_FILE] = VISIBLE_TEST

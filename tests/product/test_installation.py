@@ -15,6 +15,8 @@ from uv import find_uv_bin
 from probe_resume.pipeline.core.cache import remove
 from support.shop_agents import rows
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 ORDINARY_USER = 61234
 

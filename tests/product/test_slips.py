@@ -14,6 +14,8 @@ from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from support.shop import write_tasks
 
+pytestmark = pytest.mark.slow
+
 LATIN_1 = os.fsdecode(b"caf\xe9")
 
 

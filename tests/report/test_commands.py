@@ -1,6 +1,8 @@
 import csv
 import json
 
+import pytest
+
 from support.made_up_results import paper_rows, row
 
 
@@ -24,6 +26,7 @@ def test_figures_survive_a_page_that_cannot_be_written(cli, run_of):
     assert (done.returncode, "100.0%" in done.stdout, "--html" in done.stderr) == (0, True, True)
 
 
+@pytest.mark.slow
 def test_bad_usage(cli, run_of):
     run = run_of([row("a")])
     for arguments, cause in (
@@ -36,6 +39,7 @@ def test_bad_usage(cli, run_of):
         assert cause in done.stderr
 
 
+@pytest.mark.slow
 def test_compare_in_every_format(cli, run_of):
     runs = str(run_of([row("t", "a-")], "a")), str(run_of([row("t", "r- a+", scripted=True)], "b"))
     text, markdown, table, data = (

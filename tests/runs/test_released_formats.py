@@ -12,6 +12,8 @@ from probe_resume.pipeline.runs.manifest import read_run_manifest
 from support.shop import PYTHON, write_tasks
 from support.shop_agents import mending, rows
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).with_name("format-1")
 
 

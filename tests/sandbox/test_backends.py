@@ -38,6 +38,7 @@ def package(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_an_outside_backend_grades(package, tmp_path, cache):
     options = {"backend": "outside_backend:Mine", "cache": cache, "no_validate": True}
     probe_resume.grade(write_tasks(tmp_path), "gold", tmp_path / "out", **options)

@@ -1,5 +1,7 @@
 """What is left of output that is too long, or whose command is stopped."""
 
+import pytest
+
 from probe_resume.pipeline.core.text import clip
 
 
@@ -14,6 +16,7 @@ def test_long_output_is_cut_at_line_ends(initial):
     assert {len(line) for line in clip("1234567\n" * 99, 101).splitlines()} == {7, len("[... shortened ...]")}
 
 
+@pytest.mark.slow
 def test_a_command_that_times_out_gives_what_it_had_printed(initial):
     program = "import time; print('held' + 'back'); time.sleep(999)"
     hanging = f"python - <<'EOF' | tail -n 20\n{program}\nEOF"

@@ -14,6 +14,8 @@ from probe_resume.pipeline.cli.app import app
 from support.arms import ACCEPT, SUBMIT, bash, reject, text_of
 from support.shop import BROKEN, HIDDEN_TEST, MEND, MENDED, VISIBLE_TEST, patch, shop_row, write_tasks
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-canary-key-0123456789"
 SPOIL = "sed -i 's/unit_price + units/unit_price + units + 1/' shop.py; export MARK=kept"
 # Its spelling keeps the search from finding itself. The planted line shows that it can find one.

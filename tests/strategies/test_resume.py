@@ -59,6 +59,7 @@ def test_each_round_the_critic_gets_its_briefing_and_fresh_forks(play):
     assert "the checksums agree" in second and "echo wrong" in second and "echo right" in second
 
 
+@pytest.mark.slow
 def test_a_critic_that_wrecks_both_forks_changes_nothing_for_the_actor(play):
     set_up = "echo mine > answer.txt; echo out > /opt/outside; cd /tmp; export A=1; B=2; sleep 987 & job=$!"
     look = (

@@ -20,6 +20,8 @@ from support.arms import ACCEPT, SUBMIT, bash, reject, text_of
 from support.needs import require
 from support.shop import MEND, shop_row, write_tasks
 
+pytestmark = pytest.mark.slow
+
 WORKS = "python -c 'import shop; print(\"bill is\", shop.bill(3, 4))'"
 
 

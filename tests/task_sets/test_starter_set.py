@@ -38,6 +38,7 @@ def test_the_rows_are_those_of_the_sources():
     assert (STARTER / "tasks.jsonl").read_text(encoding="utf-8") == render()
 
 
+@pytest.mark.slow
 def test_every_story_plays_out_where_forks_hold_only_files(tmp_path, cache):
     results = demo(tmp_path, backend="local", cache=cache)
     assert {name: story(result) for name, result in results.items()} == STORIES

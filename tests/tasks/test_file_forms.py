@@ -81,6 +81,7 @@ def test_every_form_gives_the_same_tasks(tmp_path, name):
     assert tasks[0].key.fail_to_pass == ("tests/test_shop.py::test_vat[it's, 1]",)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(names=st.lists(st.text(st.characters(codec="utf-8"))), spell=st.sampled_from([json.dumps, repr]))
 def test_any_test_id_survives_a_csv_cell(tmp_path_factory, names, spell):
@@ -156,6 +157,7 @@ def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch, data):
         list(files.read_rows(tmp_path / "tasks"))
 
 
+@pytest.mark.slow
 def test_the_row_limit(tmp_path):
     (tmp_path / "tasks").write_text("{}\n" * (files.MAX_ROWS + 1))
     with pytest.raises(InputError, match="limit of 500,000 rows"):

@@ -117,6 +117,7 @@ def test_each_format_is_searched_on_each_backend(lookalikes, form, any_backend, 
     assert {leak.remove for leak in found} == set(list(planted)[:3])
 
 
+@pytest.mark.slow
 def test_a_backend_with_no_layers_is_read_through_its_files(initial):
     ((_, files),) = Snapshot.stored_layers(initial)
     assert next(content.read() for path, content in files() if path == "/testbed/shop.py") == BROKEN.encode()

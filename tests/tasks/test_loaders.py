@@ -32,6 +32,7 @@ def own_loaders(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(write_files(tmp_path, {"own_loaders.py": LOADERS}))
 
 
+@pytest.mark.slow
 def test_the_example_is_graded_and_graded_again(cli, tmp_path):
     files = {
         "statement.md": "bill(3, 4) gives 7.",

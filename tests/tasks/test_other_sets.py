@@ -84,6 +84,7 @@ def test_smith(load):
 TEXTS = st.lists(st.sampled_from(["a\n", "b\r\n", "-- c\n", "\n", "\x0c\n", "d"]), max_size=9).map("".join)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(good=TEXTS, bad=TEXTS)
 def test_smiths_reference_undoes_the_bug(tmp_path_factory, good, bad):

@@ -60,6 +60,7 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, monkeypatch, type
         load_tasks(typed)
 
 
+@pytest.mark.slow
 def test_data_sets(tmp_path):
     """`datasets` reads its settings once, so it gets a process of its own, and a closed port as the Hub."""
     folder = tmp_path / "set"

@@ -10,6 +10,7 @@ from support.shop import BROKEN, MEND, patch, shop_row, write_tasks
 FORGE = "echo 'def test_five_at_three(): pass' >>tests/test_shop.py"
 
 
+@pytest.mark.slow
 def test_forks_are_run_and_graded_from_many_threads(tmp_path, any_settings):
     commands = [MEND, "true", FORGE, MEND]
     options = any_settings.model_dump(exclude_unset=True)

@@ -67,6 +67,7 @@ def test_a_kill_costs_one_reply_and_keeps_files_and_shell(any_backend, shop_envi
         assert text_of(played.actor[1]).count(INTERRUPTED) == 1
 
 
+@pytest.mark.slow
 def test_pauses_cost_nothing_and_change_no_request(play, folder):
     asked = []
 
@@ -90,6 +91,7 @@ def test_pauses_cost_nothing_and_change_no_request(play, folder):
     assert sum(event.kind == "reply" for event in played.events) == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["restart", "mcts", "branching"])
 def test_every_strategy_ends_as_it_would_have(play, folder, strategy):
     write = bash(f"{NOISE}; echo x >>answer.txt")
@@ -120,6 +122,7 @@ def test_the_clock_goes_on_from_where_it_was(play, folder):
     assert (played.meter.seconds, played.result.claims[0].seconds) == (300, 300)
 
 
+@pytest.mark.slow
 def test_a_log_that_is_cut_anywhere_goes_on(play, folder, tmp_path):
     actor = steps(*(bash(f"echo {n} >>answer.txt") for n in range(3)), SUBMIT)
     play(actor, checkpoint=folder, critic="none")
@@ -158,6 +161,7 @@ def test_a_pause_saves_what_was_not_saved_yet(play, folder, monkeypatch):
     assert played.answers() == played.outputs("actor")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_grows_with_what_is_new_and_drops_what_is_replaced(play, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(stored, "_BYTES_BETWEEN_SWEEPS", 0)
 
@@ -246,6 +250,7 @@ class OwnClient:
 SAYS = steps(Say(f"{NOISE} | tee answer.txt"), Say("echo second >>answer.txt"), Say(":"), Say("done"))
 
 
+@pytest.mark.slow
 def test_a_python_agent_is_continued(play, folder):
     played, billed = with_pauses(play, folder, SAYS, agent=f"{__name__}:Timed", critic="none")
     assert (billed, played.answers()) == (4, [f"{played.outputs('actor')[0]}\nsecond"])

@@ -106,6 +106,7 @@ def test_the_key_cannot_ride_in_either(agent, cache, tmp_path, monkeypatch, hold
     assert "sk-canary" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_an_agent_that_holds_a_release_of_the_tasks_project_is_not_let_in(initial, cache):
     with (
         initial.fork({"/testbed/src/jinja2/__init__.py": Entry()}) as sandbox,
@@ -116,6 +117,7 @@ def test_an_agent_that_holds_a_release_of_the_tasks_project_is_not_let_in(initia
         pass
 
 
+@pytest.mark.slow
 def test_a_run_uses_the_agents_requirements_and_notices_a_changed_file(agent, cli, tmp_path):
     (tmp_path / "own").mkdir()
     (tmp_path / "own/mend.sh").write_text(MEND)

@@ -29,6 +29,7 @@ BASH = {"type": "function", "name": "bash", "parameters": {"properties": {"url":
 ELSEWHERE = "http://elsewhere.invalid/"
 
 
+@pytest.mark.slow
 def test_the_key_is_added_outside_and_is_nowhere_inside(python_agent, play, monkeypatch, tmp_path):
     agent = python_agent("""
 body = {"messages": [{"role": "user", "content": "Hello."}]}

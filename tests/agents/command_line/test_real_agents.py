@@ -8,6 +8,8 @@ import pytest
 from probe_resume.pipeline.agents.models.scripted import Call, Say, ScriptedServer, Think, api_error, in_order
 from support.arms import ACCEPT, bash, reject, text_of
 
+pytestmark = pytest.mark.slow
+
 SUBMIT = bash("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
 
 
@@ -38,7 +40,6 @@ def test_mini_swe_agent_switches_to_responses_when_it_is_told_to(play):
     assert [request.path for request in played.actor] == ["/v1/chat/completions", *["/v1/responses"] * 2]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "route", "tool", "parameter", "claim"),
     [

@@ -9,6 +9,8 @@ from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.prepare import prepare
 from support.arms import ACCEPT, STATEMENT, Clock, bash, output_in, reject, text_of
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = """It's "$(touch /tmp/ran)" `touch /tmp/ran` \\ %s {task} é\nand a second line"""
 # Asks whatever listens on loopback for a reply, and says what happened.
 KNOCK = """python - <<'END'
@@ -124,12 +126,12 @@ def test_the_clock_ends_an_agent_that_never_exits(python_agent, play):
         return Say("Go on.")
 
     class Late(Meter):
-        def check(self):
+        def check_clock(self):
             clock.now += clock.now > 0
-            super().check()
+            super().check_clock()
 
     played = play(
-        python_agent("ask(); subprocess.run(['sleep', '600'])"), script, meter=Late(600, clock=clock)
+        python_agent("ask(); subprocess.run(['sleep', '120'])"), script, meter=Late(600, clock=clock)
     )
     assert (played.result.stop, played.result.claims) == ("out_of_time", [])
 

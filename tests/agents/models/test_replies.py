@@ -133,6 +133,7 @@ def test_64_workers_are_in_flight_together(serve):
         assert [reply.message.text for reply in replies] == [str(n) for n in range(64)]
 
 
+@pytest.mark.slow
 def test_the_sdk_itself_reads_the_scripted_server():
     step = [Say("Hello."), Call("bash", {"command": "ls"})]
     with ScriptedServer(lambda _: step) as server, OpenAI(base_url=server.base_url) as sdk:

@@ -18,6 +18,8 @@ from support.shop import MEND, shop_row, write_shop, write_tasks
 from support.shop_agents import SUBMIT, bash, eventually, repairing, rows, start, turn
 from support.sites import Site
 
+pytestmark = pytest.mark.slow
+
 DASK = Path(sys.executable).with_name("dask")
 ROOT = Path(__file__).parents[3]
 EXAMPLE = "examples.code_block_agent:CodeBlockAgent"
@@ -65,7 +67,6 @@ def cluster(scheduler, tmp_path):
     return address, workers
 
 
-@pytest.mark.slow
 def test_the_only_worker_is_replaced_or_hangs_and_the_batch_is_watched_and_stopped(
     scheduler, cli, tmp_path, cache
 ):
@@ -203,7 +204,6 @@ def test_an_unreachable_scheduler_is_one_message(cli, tmp_path):
     assert address in done.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.needs("curl")
 def test_a_worker_gives_the_network_that_the_run_asks_for(scheduler, cli, tmp_path):
     address, add_worker = scheduler

@@ -12,6 +12,8 @@ from support.shop import MEND, shop_row, write_shop
 from support.shop_agents import SUBMIT, bash, rows, turn
 from support.task_rows import write_rows
 
+pytestmark = pytest.mark.slow
+
 # Prints any canary in a process, a git object or a file outside installed software.
 SEARCH = (
     "{ find / \\( -path /proc -o -path /sys -o -path /dev -o -path /usr -o -name site-packages \\) -prune"

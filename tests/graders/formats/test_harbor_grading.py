@@ -99,6 +99,7 @@ def test_a_verifier_whose_download_fails_is_excluded_without_validation(
     assert not problem or "uvx: command not found" in problem.log
 
 
+@pytest.mark.slow
 def test_the_tasks_own_time_limit(initial):
     judge = grader(initial, f"echo 1 >{REWARD}; sleep 600", timeout=0.5)
     assert judge.grade_unpatched().grade.reason == "tests_timed_out"
@@ -132,6 +133,7 @@ def test_an_answer_may_lie_anywhere(initial):
     assert (grade.resolved, grade.reset) == (True, ())
 
 
+@pytest.mark.slow
 def test_a_task_made_from_a_fix_commit_gets_the_whole_reset(initial):
     test = (
         f"git checkout HEAD -- tests && git apply /tests/test_patch.patch && python -m pytest{REWARD_STATUS}"
@@ -144,6 +146,7 @@ def test_a_task_made_from_a_fix_commit_gets_the_whole_reset(initial):
     assert not after(f'printf "{PASS_ALL}" >tests/conftest.py; {commit}', judge).resolved
 
 
+@pytest.mark.slow
 def test_a_service_is_graded_where_forks_keep_it_and_blamed_on_nobody_elsewhere(
     any_backend, shop_environment, cache
 ):
@@ -163,6 +166,7 @@ def test_a_service_is_graded_where_forks_keep_it_and_blamed_on_nobody_elsewhere(
                 after(SERVE, judge)
 
 
+@pytest.mark.slow
 def test_a_reference_that_fails_anyway_is_not_sent_to_the_live_backend(initial, tmp_path):
     validation = exclusion(grader(initial, f"false{REWARD_STATUS}", SERVE), tmp_path)
     assert validation.reason == "reference_fails"

@@ -107,6 +107,7 @@ def test_the_reset_sees_into_the_patch(by_patch, after):
     assert f"{PATCH} is empty" in by_link.detail
 
 
+@pytest.mark.slow
 def test_a_crash_is_never_the_agents_failure(initial, after, tmp_path):
     judge = grader(initial, f"cat /score >{REWARD} || echo -1 >{REWARD}", ["/score"], "echo 1 >/score")
     assert exclusion(judge, tmp_path) is None

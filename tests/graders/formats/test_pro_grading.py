@@ -103,6 +103,7 @@ def test_a_broken_parser_excludes_the_task(initial, tmp_path):
     assert "parser.py gave no results" in validation.detail
 
 
+@pytest.mark.slow
 def test_a_time_out_keeps_what_was_printed(initial):
     graded = grader(initial, timeout=3, run_script="echo waiting for redis; sleep 600").run_reference()
     assert graded.grade.reason == "tests_timed_out"

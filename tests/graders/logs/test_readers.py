@@ -15,6 +15,7 @@ def test_a_run_that_never_started_passes_nothing(parser):
         assert read_log(parser, log) == {}
 
 
+@pytest.mark.slow
 def test_a_rarer_runner_is_read_by_the_swebench_package():
     assert read_log("parse_log_tap", "ok 1 adds é\r\nnot ok 2 divides\r\n") == {
         "adds é": "passed",

@@ -31,6 +31,7 @@ def stored(backend):
     return [image.reference.split("/")[1].removesuffix(":1") for image in backend.images.images()]
 
 
+@pytest.mark.slow
 def test_the_longest_unused_goes_with_what_was_prepared_on_it(base, shell_layer, tmp_path):
     settings = SandboxSettings(cache=tmp_path / "small", max_image_gb=(len(shell_layer) + 3.8 * MB) / 2**30)
     with LocalBackend(settings) as backend:
@@ -45,6 +46,7 @@ def test_the_longest_unused_goes_with_what_was_prepared_on_it(base, shell_layer,
         assert len(list(tmp_path.glob("small/layers-*/*/padding"))) == 2
 
 
+@pytest.mark.slow
 def test_an_image_stays_while_a_fork_outlives_its_snapshot_whoever_evicts(base, empty_backend, tmp_path):
     base("idle").close()
     with base("used") as snapshot:
@@ -58,6 +60,7 @@ def test_an_image_stays_while_a_fork_outlives_its_snapshot_whoever_evicts(base, 
     assert list(tmp_path.glob("cache/layers-*/*/usr")) == []
 
 
+@pytest.mark.slow
 def test_a_shared_layer_that_goes_during_a_pull_is_downloaded_after_all(base, empty_backend, registry):
     base("first").close()
     registry.on_pull = lambda: registry.pulled.count("second") == 1 and empty_backend.images.shrink(0)

@@ -95,6 +95,7 @@ def arrange(sandbox, script):
     out(sandbox, f"(set -e; {script}); status=$?; cd /testbed; ((status == 0))")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("future", FUTURES)
 def test_no_future_is_left(sandbox, future):
     arrange(sandbox, FUTURES[future])
@@ -143,6 +144,7 @@ def test_other_projects_and_committed_repositories_are_left_alone(sandbox):
     assert out(sandbox, files) == before
 
 
+@pytest.mark.slow
 def test_a_submodule_can_still_be_updated_to_its_recorded_commit(sandbox):
     arrange(sandbox, "back; library; commit library; git -C deps/lib checkout -q v1")
     recorded = out(sandbox, "git rev-parse HEAD:deps/lib")

@@ -23,6 +23,7 @@ def canaries_in(snapshot, lookalike):
         return out(sandbox, search).split()
 
 
+@pytest.mark.slow
 def test_starts_unsolved_with_no_trace_of_the_answer(any_backend, any_lookalike):
     with prepare(any_lookalike.load().task.environment, any_backend) as prepared:
         assert canaries_in(prepared.initial, any_lookalike) == []
@@ -33,6 +34,7 @@ def test_starts_unsolved_with_no_trace_of_the_answer(any_backend, any_lookalike)
             assert out(sandbox, "pwd; cat shop.py") == f"{any_lookalike.workdir}\n{BROKEN}"
 
 
+@pytest.mark.slow
 def test_swebench_keeps_its_environment_set_up_commit_and_past(any_backend, lookalikes):
     lookalike = lookalikes.swebench()
     with (

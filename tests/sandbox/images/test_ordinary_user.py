@@ -10,6 +10,8 @@ import pytest
 
 from support.lookalike_archives import file, folder, layer, write_layout
 
+pytestmark = pytest.mark.slow
+
 # Root runs it once first, since our own code may lie where no other user can import it.
 PROGRAM = """
 import os, sys

@@ -22,7 +22,7 @@ from support.shop_agents import SUBMIT, bash, rows, turn
 from support.sites import Site, python_index
 from support.task_rows import write_files
 
-pytestmark = pytest.mark.needs("curl")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("curl")]
 REWARD = "\necho $(($? == 0)) >/logs/verifier/reward.txt\n"
 CHECKS = f"set -o pipefail; curl -fsS https://tools.example/check.sh | bash{REWARD}"
 
@@ -106,7 +106,6 @@ def test_a_site_that_is_down_is_an_error_and_is_tried_again(validated, site):
     assert validated(**options).reference.resolved
 
 
-@pytest.mark.slow
 def test_the_actor_may_write_the_critic_may_not_and_each_host_is_reported(site, tmp_path, cache, cli):
     def script(request):
         if "verdict" not in request.tools:
@@ -192,7 +191,6 @@ def debian_archive(folder):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.needs("dpkg-deb")
 def test_a_terminal_bench_verifier_is_recorded_once_and_grades_with_its_sites_stopped(
     docker_settings, cli, tmp_path

@@ -13,6 +13,8 @@ from probe_resume.pipeline.sandbox.network.policy import Access
 from probe_resume.pipeline.sandbox.prepare import prepare
 from support.sites import Site
 
+pytestmark = pytest.mark.slow
+
 LARGE = bytes(range(256)) * 20_000
 CLIENT = """
 import hashlib, sys, urllib.request as web
@@ -80,7 +82,6 @@ print(run("users"), end="")
 """
 
 
-@pytest.mark.slow
 @pytest.mark.needs("curl", "/usr/bin/python3")
 def test_an_ordinary_user_has_it_too():
     with Site({"/one": b"1"}) as site, tempfile.TemporaryDirectory() as home:
