@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ from support.needs import lacking, require
 from support.shop import PYTEST, PYTHON, write_shop
 
 pytest_plugins = ["support.lookalikes"]
+# A job in the background starts with SIGINT ignored, and the sandboxes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 SLOW_FIXTURES = {"docker_settings", "live_settings", "shared_data"}
 
 

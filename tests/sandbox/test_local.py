@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from probe_resume.pipeline.sandbox.interface import Wrecked
 from probe_resume.pipeline.sandbox.local.processes import ProcessTree
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from support.shop_agents import eventually
 
 FILL = "python -c 'import os, tempfile, time\n{}\nfor f in files: f.write(bytes(60 << 20))\ntime.sleep(50)'"
 
@@ -47,3 +49,21 @@ def test_a_process_outside_the_sandbox_is_never_signalled(initial):
 def test_our_own_namespace_is_not_taken_for_a_sandbox():
     with pytest.raises(HarnessFault, match="no process namespace"):
         ProcessTree(os.getpid())
+
+
+def test_a_sweep_ends_a_dead_commands_half_started_sandbox_and_no_other(tmp_path):
+    def waiting_in(folder):
+        folder.mkdir(parents=True)
+        options = ["--unshare-user", "--unshare-pid", "--ro-bind", "/", "/", "--bind", folder, "/mnt"]
+        process = subprocess.Popen(["bwrap", *options, "--block-fd", "0", "true"], stdin=subprocess.PIPE)
+        children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+        [child] = eventually(lambda: children.read_text().split())
+        eventually(lambda: str(folder.parent.name) in Path(f"/proc/{child}/mountinfo").read_text())
+        return process
+
+    with open_backend(SandboxSettings(backend="local", cache=tmp_path)) as backend:
+        [layers] = tmp_path.glob("layers-*")
+        with waiting_in(layers / "run-dead/0") as ours, waiting_in(tmp_path / "run-other/0") as other:
+            backend.sweep()
+            assert ours.wait(60) != 0
+            assert other.poll() is None

@@ -25,6 +25,7 @@ from probe_resume.pipeline.sandbox.layers.recipes import (
 )
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.local.bubblewrap import UNPRIVILEGED_USER
+from probe_resume.pipeline.sandbox.local.processes import end_half_started
 from probe_resume.pipeline.sandbox.local.sandbox import Host, LocalSnapshot
 from probe_resume.pipeline.sandbox.local.watchdog import Watchdog
 from probe_resume.pipeline.sandbox.prepare import run_setup_script
@@ -123,7 +124,7 @@ class LocalBackend(Backend, KeepsImages):
         return self._host.store.root / f"{digest(environment)}.built"
 
     def sweep(self) -> None:
-        self._host.store.sweep()
+        self._host.store.sweep(end_half_started)
 
     def close(self) -> None:
         self._host.watchdog.close()

@@ -7,7 +7,8 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.shell.launch import is_shell_itself
@@ -85,6 +86,24 @@ class ProcessTree:
             held, self._held, self._namespace = self._held, None, None
         if held is not None:
             os.close(held)
+
+
+def end_half_started(scratch: Path) -> None:
+    """End the sandboxes in a dead command's folder. Bubblewrap, killed as it starts, leaves one waiting."""
+
+    def is_one(pid: int) -> bool:
+        return (
+            _read(pid, "comm") == "bwrap\n"
+            and bool(re.search(r"^NSpid:\t\d+.*\t1$", _read(pid, "status"), re.MULTILINE))
+            and f"{scratch.name}/" in _read(pid, "mountinfo")
+        )
+
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with suppress(OSError):  # it has ended, or is another user's
+            if is_one(pid):
+                with closing(ProcessTree(pid)) as tree:
+                    if is_one(pid):  # the id may have been reused before the tree took hold of it
+                        tree.send(pid, signal.SIGKILL)
 
 
 def command_lines(pids: Iterable[int]) -> list[str]:
