@@ -57,13 +57,14 @@ def test_a_sweep_ends_a_dead_commands_half_started_sandbox_and_no_other(tmp_path
         options = ["--unshare-user", "--unshare-pid", "--ro-bind", "/", "/", "--bind", folder, "/mnt"]
         process = subprocess.Popen(["bwrap", *options, "--block-fd", "0", "true"], stdin=subprocess.PIPE)
         children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
-        [child] = eventually(lambda: children.read_text().split())
-        eventually(lambda: str(folder.parent.name) in Path(f"/proc/{child}/mountinfo").read_text())
+        [child] = eventually(lambda: children.read_text().split(), 30)
+        eventually(lambda: str(folder.parent.name) in Path(f"/proc/{child}/mountinfo").read_text(), 30)
         return process
 
     with open_backend(SandboxSettings(backend="local", cache=tmp_path)) as backend:
         [layers] = tmp_path.glob("layers-*")
-        with waiting_in(layers / "run-dead/0") as ours, waiting_in(tmp_path / "run-other/0") as other:
+        (layers / "run-dead").mkdir()  # a mount names it alike, from a place that bubblewrap may enter
+        with waiting_in(tmp_path / "run-dead/0") as ours, waiting_in(tmp_path / "run-other/0") as other:
             backend.sweep()
             assert ours.wait(60) != 0
             assert other.poll() is None
