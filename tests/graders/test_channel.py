@@ -163,8 +163,8 @@ def test_runs_that_a_test_starts_are_not_heard(grader_of):
 @pytest.mark.slow
 def test_tests_that_hang_are_unresolved(grader_of):
     grade = (
-        grader_of(verdicts.key(), timeout=0.5)
-        .grade_patch(shop(on_import="import time; time.sleep(60)"))
+        grader_of(verdicts.key(), timeout=10)  # long enough for the control run on a busy machine
+        .grade_patch(shop(on_import="import time; time.sleep(600)"))
         .grade
     )
     assert (grade.resolved, grade.reason) == (False, "tests_timed_out")
