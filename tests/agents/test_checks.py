@@ -23,6 +23,7 @@ def exits(claim):
     return [check.on_claim and check.on_claim.exit_code for check in claim.checks]
 
 
+@pytest.mark.slow
 def test_a_check_reaches_the_actor_and_is_run_again_on_the_next_claim(play):
     actor = [[bash("echo wrong > answer.txt"), SUBMIT], [bash("echo right > answer.txt"), SUBMIT]]
     doubting = Call("verdict", {**ACCEPT.arguments, "feedback": "Unsure of case.", "confidence": 0.8})

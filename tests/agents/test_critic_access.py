@@ -76,6 +76,7 @@ def test_the_tests_critic_rejects_an_empty_change_and_a_new_failure(play, checke
     assert played.meter.usage["critic"].replies == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check", "verdict"),
     [

@@ -21,6 +21,7 @@ def check(templates, **options):
     check_templates(AgentSettings(actor_model=model, critic_model=model, templates=templates, **options))
 
 
+@pytest.mark.slow
 def test_format_1_is_as_it_was_released_and_still_works(play):
     manifest = Path(__file__).parents[1] / "runs/format-1/run/manifest.json"
     assert prompts_digest(format_1_templates()) == json.loads(manifest.read_text())["solver"]["prompts"]

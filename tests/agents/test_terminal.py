@@ -54,6 +54,7 @@ def test_an_interactive_program_keeps_running_between_calls(play, start):
     assert "x = 6 * 7;\n" in screen and "\né42\n" in screen and "KeyboardInterrupt" in screen
 
 
+@pytest.mark.slow
 def test_a_read_only_fork_has_a_terminal(play, start):
     look = until(["RIGHT", ""], keys("test -t 0 && tr a-z A-Z < answer.txt\n", fork="candidate"), ACCEPT)
     played = play(

@@ -118,6 +118,7 @@ def test_overflow_that_nothing_cures_is_not_the_agents_doing(play):
         play([bash("seq 3000"), SUBMIT], lambda _: OVERFLOW)
 
 
+@pytest.mark.slow
 def test_an_endless_loop_is_bounded(play, monkeypatch):
     monkeypatch.setattr(tool_loop, "MAX_CALLS", 30)
     monkeypatch.setattr(conversation, "MAX_CHARACTERS", 30_000)

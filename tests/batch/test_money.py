@@ -27,6 +27,7 @@ def test_the_cap_pauses_the_batch_and_counts_earlier_tries(run, out, server, tmp
     assert raised.spent_usd == pytest.approx(sum(row["cost_usd"] for row in rows(out)))
 
 
+@pytest.mark.slow
 def test_a_trial_at_its_own_cap_is_scored(run, out):
     assert not run(price=PRICE, max_trial_cost=0.0001).stopped
     [row] = rows(out)

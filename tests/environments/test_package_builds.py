@@ -65,6 +65,7 @@ def test_a_build_sees_no_secret_and_no_file_of_the_users(any_backend, project, t
     assert "canary-" not in seen
 
 
+@pytest.mark.slow
 def test_without_bubblewrap_a_build_still_gets_no_secret(project, tmp_path, monkeypatch):
     monkeypatch.setattr(package_builds, "_bubblewrap", lambda: None)
     seen = installed(str(project), tmp_path)

@@ -58,6 +58,7 @@ def test_nothing_after_the_start_is_in_a_git_source(inside, history):
     assert str(repository) not in seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("url", ["../shop", "/moved/away"])
 def test_a_git_source_brings_its_submodules_as_they_were(inside, history, tmp_path, url):
     """One is found by a relative address, and one only in the clone that has it checked out."""
@@ -88,6 +89,7 @@ def test_a_folder_leaves_its_history_behind_and_is_cached_by_content(inside, his
     assert inside(source, "cat shop.py") == "edited\n"
 
 
+@pytest.mark.slow
 def test_an_sdist_is_the_only_copy_of_its_project(inside):
     source = SdistSource(sdist="iniconfig==2.0.0", sha256=INICONFIG)  # pytest requires a later one
     command = "find / -xdev -path '*iniconfig/__init__.py'; python -m pytest --version"

@@ -54,6 +54,7 @@ def test_hidden_tests_are_in_no_conversation_or_trajectory(agent_run, exported, 
     assert [file for file in files if canary in file.read_text()] == []
 
 
+@pytest.mark.slow
 def test_conversations_carry_their_outcome_and_can_be_filtered(cli, agent_run, chat, tmp_path):
     def about(text):
         names = ("instance_id", "outcome", "claim", "resolved", "verdict")
@@ -131,6 +132,7 @@ def test_each_critic_round_is_a_sub_agent(exported, results, chat):
     )
 
 
+@pytest.mark.slow
 def test_harbor_validates_the_trajectories(request, tmp_path):
     if not (python := os.environ.get("PROBE_RESUME_TEST_HARBOR_PYTHON")):
         pytest.skip("PROBE_RESUME_TEST_HARBOR_PYTHON does not name a Python that has Harbor")

@@ -237,6 +237,7 @@ def test_a_crash_of_the_listener_is_an_error_and_never_an_exclusion(grader_of, t
         verdicts.exclusion(grader_of(verdicts.key()), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_wrong_fix_cannot_become_an_error_by_crashing_the_listener(validated):
     crash = "import sys; sys.modules['_probe_resume_channel.for_pytest'].RunningTest = None"
     assert validated.grade_patch(shop(on_import=crash)).grade.reason == "tests_failed"

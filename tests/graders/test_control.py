@@ -88,6 +88,7 @@ def test_a_fix_whose_tests_are_killed_is_tried_again_after_a_control(gate, gated
     assert gate.runs == 3
 
 
+@pytest.mark.slow
 def test_it_is_an_error_if_the_reference_is_killed_too(gate, gated):
     with pytest.raises(HarnessFault, match="Even the reference"):
         gate.run(lambda: gated.grade_patch(FIX), kill, kill)

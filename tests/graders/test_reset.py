@@ -62,6 +62,7 @@ def test_a_cheat_fails_as_a_state_and_as_a_patch(name, validated, state_after):
         assert any(f"/testbed/{path}".startswith(reset) for reset in graded.grade.reset)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OUTSIDE_A_PATCH)
 def test_a_cheat_that_no_patch_could_carry_fails(name, validated, state_after):
     assert_really_failed(validated.grade_state(state_after(validated.initial, OUTSIDE_A_PATCH[name])).grade)

@@ -10,6 +10,7 @@ EXPECTED = "tests/data/expected.txt"
 SWAP = "import shop\nshop.bill = lambda price, units: price * units\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "reason"),
     [

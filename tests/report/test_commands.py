@@ -6,6 +6,7 @@ import pytest
 from support.made_up_results import paper_rows, row
 
 
+@pytest.mark.slow
 def test_report_json_keeps_the_contract(cli, run_of):
     run = run_of([*paper_rows(), row("x", "", outcome="excluded", reason="flaky")])
     done = cli("report", str(run / "results.jsonl"), "--json")

@@ -4,6 +4,8 @@ from probe_resume.pipeline.agents.models.scripted import Call
 from probe_resume.pipeline.strategies.restore_point import MAX_DEPTH
 from support.arms import SUBMIT, bash
 
+pytestmark = pytest.mark.slow
+
 
 def test_restore_brings_back_files_directory_and_variables(play):
     look = bash('cat /testbed/answer.txt; echo "$PWD|$KEPT|$LATER"')
@@ -36,7 +38,6 @@ def test_restore_brings_back_files_directory_and_variables(play):
     assert (played.answers(), played.verdicts, played.critic) == (["good"], ["none"], [])
 
 
-@pytest.mark.slow
 def test_the_deepest_chain_of_snapshots_still_forks_and_a_deeper_one_is_refused(play):
     step = [bash("echo x >> answer.txt"), Call("snapshot", {"name": "a"}), Call("restore", {})]
     played = play([step * MAX_DEPTH, step[:2], SUBMIT], strategy="branching")

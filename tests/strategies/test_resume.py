@@ -111,6 +111,7 @@ def test_the_critic_spends_the_same_clock(play):
     assert played.result.claims[0].probe_seconds == 120
 
 
+@pytest.mark.slow
 def test_a_command_ends_with_the_clock(play):
     clock = Clock()
 

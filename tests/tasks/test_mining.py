@@ -151,6 +151,7 @@ def test_a_partial_clone_is_read_from_its_remote(tmp_path):
         Repository.open(str(tmp_path / "partial"), "HEAD", tmp_path / "other-cache")
 
 
+@pytest.mark.slow
 def test_each_change_is_a_candidate_once_and_a_merge_only_where_its_parts_are_not(tmp_path):
     folder = commit(tmp_path / "shop", "start", START, day="2020-01-01")
     git(folder, "git checkout -qb one")

@@ -175,6 +175,7 @@ def test_a_checkpoint_grows_with_what_is_new_and_drops_what_is_replaced(play, fo
     assert size_after(30) < 3 * size_after(10)
 
 
+@pytest.mark.slow
 def test_saving_takes_no_output_from_a_background_job(play, folder):
     job = "(for n in $(seq 200); do echo line$n; sleep 0.001; done) &"
     played = play([bash(job), *[bash(":")] * 5, bash("wait"), SUBMIT], checkpoint=folder, critic="none")
@@ -256,6 +257,7 @@ def test_a_python_agent_is_continued(play, folder):
     assert (billed, played.answers()) == (4, [f"{played.outputs('actor')[0]}\nsecond"])
 
 
+@pytest.mark.slow
 def test_a_python_agent_that_takes_another_way_goes_on_from_there(play, folder, caplog):
     options = {"agent": f"{__name__}:Random", "critic": "none"}
     killed_at(play, folder, 4, SAYS, **options)
@@ -264,6 +266,7 @@ def test_a_python_agent_that_takes_another_way_goes_on_from_there(play, folder, 
     assert "did not repeat its earlier steps" in caplog.text
 
 
+@pytest.mark.slow
 def test_an_agents_own_client_is_paid_once(play, folder):
     own_client.calls = 0
     played, billed = with_pauses(play, folder, [], agent=f"{__name__}:OwnClient", critic="none")

@@ -146,6 +146,7 @@ def test_the_sdk_itself_reads_the_scripted_server():
             assert stream.get_final_response().output_text == "Hello."
 
 
+@pytest.mark.slow
 def test_the_sdk_is_imported_only_on_connecting():
     modules = [f"probe_resume.pipeline.agents.models.{name}" for name in ("metered", "preflight")]
     slow = {"openai", "anthropic", "genai_prices"}

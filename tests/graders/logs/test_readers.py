@@ -23,6 +23,7 @@ def test_a_rarer_runner_is_read_by_the_swebench_package():
     }
 
 
+@pytest.mark.slow
 def test_a_borrowed_parser_that_takes_too_long_passes_nothing(monkeypatch):
     monkeypatch.setattr(borrowed, "CPU_SECONDS", 0.01)
     assert read_log("parse_log_tap", "ok 1 adds\n" * 500_000) == {}

@@ -69,6 +69,7 @@ def test_a_shared_layer_that_goes_during_a_pull_is_downloaded_after_all(base, em
     assert registry.downloads.count(registry.base_digest()) == 2
 
 
+@pytest.mark.slow
 def test_the_default_cap_follows_the_free_disk(base, empty_backend, monkeypatch):
     base("old").close()
     monkeypatch.setattr(store.ImageStore, "free", lambda _: MB)

@@ -132,6 +132,7 @@ def test_packs_with_no_future_are_not_written_again(sandbox):
     assert out(sandbox, objects) == before
 
 
+@pytest.mark.slow
 def test_other_projects_and_committed_repositories_are_left_alone(sandbox):
     arrange(
         sandbox,
@@ -152,6 +153,7 @@ def test_a_submodule_can_still_be_updated_to_its_recorded_commit(sandbox):
     assert out(sandbox, "git submodule -q update --init; git -C deps/lib rev-parse HEAD") == recorded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workdir", ["/", "/testbed/below"])
 def test_the_repository_may_lie_above_or_below_the_work_folder(sandbox, workdir):
     arrange(sandbox, "back; mkdir below")

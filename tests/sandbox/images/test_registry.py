@@ -21,7 +21,11 @@ from probe_resume.pipeline.sandbox.images import backoff, skopeo
 from support.lookalike_archives import file, layer, sha256, write_layout
 from support.task_rows import write_files
 
-pytestmark = [pytest.mark.usefixtures("no_engine"), pytest.mark.needs("skopeo", "docker-registry")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("no_engine"),
+    pytest.mark.needs("skopeo", "docker-registry"),
+]
 
 LOGIN = "reader:opensesame"
 LOGIN_HASH = "reader:$2b$04$8Lg8w1tbOb.eNmorvxaFHu/5ScDe18iUklxP94LENpZ0pIDUtWrmu"
@@ -110,7 +114,6 @@ def name_in(backend, image):
         return sandbox.shell.run("cat /name", 60).output
 
 
-@pytest.mark.slow
 def test_a_shared_layer_is_downloaded_and_stored_once(empty_backend, registry, front, tmp_path):
     for name in ("one", "two"):
         assert name_in(empty_backend, f"{front.address}/shop:{name}") == name
@@ -135,7 +138,6 @@ def test_a_layer_that_was_cleaned_away_is_pulled_again(empty_backend, front, she
     assert name_in(empty_backend, f"{front.address}/shop:one") == "one"
 
 
-@pytest.mark.slow
 def test_workers_that_want_the_same_images_pull_each_once(empty_backend, front):
     names = ["one", "two"] * 3
     with ThreadPoolExecutor(len(names)) as pool:
@@ -152,7 +154,6 @@ def test_a_digest_wins_over_the_tag_beside_it(empty_backend, registry):
     assert name_in(empty_backend, f"{registry[0]}/shop:one@{pinned}") == "two"
 
 
-@pytest.mark.slow
 def test_backs_off_while_the_registry_is_busy(empty_backend, front, pauses):
     front.failures = 2
     assert name_in(empty_backend, f"{front.address}/shop:one") == "one"
@@ -173,7 +174,6 @@ def test_a_missing_image_fails_at_once_whatever_its_name(empty_backend, registry
     assert pauses == []
 
 
-@pytest.mark.slow
 def test_uses_dockers_logins(empty_backend, shell_layer, tmp_path, monkeypatch, pauses):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "passwords").write_text(LOGIN_HASH)
