@@ -116,8 +116,8 @@ class HarborVerifier(Plain):
 
     def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
         """With a separate verifier, `base` is the verifier's own start: see `verifier_start`."""
-        from probe_resume.graders.harbor import HarborGrader
-        from probe_resume.graders.harbor_separate import SeparateGrader
+        from probe_resume.graders.harbor.grader import HarborGrader
+        from probe_resume.graders.harbor.separate import SeparateGrader
 
         return (SeparateGrader if self.separate else HarborGrader)(self, base, initial, timeout)
 

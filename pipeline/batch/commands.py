@@ -34,6 +34,7 @@ from probe_resume.pipeline.runs.folder import GRADABLE_TASKS, TASK_MANIFEST, Run
 from probe_resume.pipeline.runs.manifest import MANIFEST, Command, RunManifest, read_run_manifest
 from probe_resume.pipeline.runs.results import RESULTS, read_results
 from probe_resume.pipeline.sandbox.interruption import interruptible
+from probe_resume.pipeline.tasks.formats.write import write_task_set
 from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import load_tasks, tasks_of_run
 from probe_resume.pipeline.tasks.loaded import LoadedTask
@@ -46,7 +47,6 @@ from probe_resume.pipeline.tasks.manifest import (
     write_manifest,
 )
 from probe_resume.pipeline.tasks.sources import pinned_source, public_name
-from probe_resume.pipeline.tasks.write import write_task_set
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import GOLD, Trial
 from probe_resume.pipeline.trial.prepare import PreparedTasks

@@ -16,8 +16,8 @@ from probe_resume.pipeline.environments.spec import (
     GitSource,
     Source,
 )
+from probe_resume.pipeline.tasks.formats.rows import IMAGE_SHELL
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.rows import IMAGE_SHELL
 
 
 def task_hashes(tasks: Iterable[LoadedTask], cache_folder: Path) -> dict[str, str]:

@@ -9,7 +9,7 @@ from string import Formatter
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, ImageEnvironment, image_from
-from probe_resume.pipeline.tasks.harbor_verifier import with_images_renamed
+from probe_resume.pipeline.tasks.formats.harbor_verifier import with_images_renamed
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
 _NAMES = ("image", "path", "name", "tag", "instance_id")

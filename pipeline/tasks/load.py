@@ -9,10 +9,10 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import local_folder
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.tasks.files import MAX_FILE_BYTES
+from probe_resume.pipeline.tasks.formats.pro import GET_CHECKOUT
 from probe_resume.pipeline.tasks.image_template import with_template
 from probe_resume.pipeline.tasks.loaded import UNTIERED, LoadedTask
 from probe_resume.pipeline.tasks.manifest import read_manifest
-from probe_resume.pipeline.tasks.pro import GET_CHECKOUT
 from probe_resume.pipeline.tasks.selection import LoadOptions, TaskOptions
 from probe_resume.pipeline.tasks.sources import Entry, entries
 

@@ -14,17 +14,17 @@ from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.paths import require_utf8
 from probe_resume.pipeline.tasks.columns import Identified, is_blank
 from probe_resume.pipeline.tasks.files import Placed, Row, by_column, checked_rows, read_rows
-from probe_resume.pipeline.tasks.harbor import harbor_task, task_folders
-from probe_resume.pipeline.tasks.harbor_config import read_config
+from probe_resume.pipeline.tasks.formats.harbor import harbor_task, task_folders
+from probe_resume.pipeline.tasks.formats.harbor_config import read_config
+from probe_resume.pipeline.tasks.formats.pro import is_pro, pro_task
+from probe_resume.pipeline.tasks.formats.swe_gym import gym_task, is_gym
+from probe_resume.pipeline.tasks.formats.swe_live import is_live, live_task
+from probe_resume.pipeline.tasks.formats.swe_rebench import is_rebench, rebench_task
+from probe_resume.pipeline.tasks.formats.swe_smith import is_smith, smith_task
+from probe_resume.pipeline.tasks.formats.swebench import swebench_task
+from probe_resume.pipeline.tasks.formats.write import written_task
 from probe_resume.pipeline.tasks.hub import DataSet, is_data_set
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.pro import is_pro, pro_task
-from probe_resume.pipeline.tasks.swe_gym import gym_task, is_gym
-from probe_resume.pipeline.tasks.swe_live import is_live, live_task
-from probe_resume.pipeline.tasks.swe_rebench import is_rebench, rebench_task
-from probe_resume.pipeline.tasks.swe_smith import is_smith, smith_task
-from probe_resume.pipeline.tasks.swebench import swebench_task
-from probe_resume.pipeline.tasks.write import written_task
 
 # An outside loader: from TASKS, as typed, to rows in any format that we read, or Harbor task folders.
 Loader = Callable[[str], Iterable[Mapping[str, object] | Path]]

@@ -13,7 +13,7 @@ from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
-from probe_resume.pipeline.tasks.harbor_verifier import verifier_start
+from probe_resume.pipeline.tasks.formats.harbor_verifier import verifier_start
 from probe_resume.pipeline.tasks.leaks import without_leaks
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.trial.options import GradingOptions

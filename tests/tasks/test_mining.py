@@ -16,7 +16,7 @@ from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions
 from probe_resume.pipeline.tasks.authoring.project import Project
 from probe_resume.pipeline.tasks.authoring.python_environment import Choice, PythonEnvironments
 from probe_resume.pipeline.tasks.authoring.statements import StatementWriter, UnfitStatement
-from probe_resume.pipeline.tasks.swebench import swebench_task
+from probe_resume.pipeline.tasks.formats.swebench import swebench_task
 from support.shop import BROKEN, HIDDEN_TEST, MENDED, PYTHON, VISIBLE_TEST, patch, shop_row
 from support.task_rows import write_files
 

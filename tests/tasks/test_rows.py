@@ -8,8 +8,8 @@ import pytest
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.files import read_rows
+from probe_resume.pipeline.tasks.formats.write import write_task_set
 from probe_resume.pipeline.tasks.load import list_tasks, load_tasks
-from probe_resume.pipeline.tasks.write import write_task_set
 from support.shop import shop_row, write_tasks
 from support.task_rows import environment_row, harbor_folder, older_row, pro_row, write_files, write_rows
 

@@ -24,8 +24,8 @@ from probe_resume.pipeline.tasks.authoring.commits import FixCommit
 from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions
 from probe_resume.pipeline.tasks.authoring.python_environment import PythonEnvironments
 from probe_resume.pipeline.tasks.authoring.statements import StatementWriter, UnfitStatement
+from probe_resume.pipeline.tasks.formats.swebench import swebench_task
 from probe_resume.pipeline.tasks.leaks import without_leaks
-from probe_resume.pipeline.tasks.swebench import swebench_task
 
 Row = dict[str, Any]
 Cause = ExclusionReason | Literal["skipped", "environment", "statement", "error"]

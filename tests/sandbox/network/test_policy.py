@@ -10,7 +10,7 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.sandbox.network.messages import Refused, Request
 from probe_resume.pipeline.sandbox.network.policy import Access, DeclaredNetwork, NetworkOptions, host_name
 from probe_resume.pipeline.sandbox.network.upstream import route
-from probe_resume.pipeline.tasks.harbor_config import read_config
+from probe_resume.pipeline.tasks.formats.harbor_config import read_config
 from support.needs import lacking
 
 EVERYWHERE = Access(hosts=("*",))

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from probe_resume.graders.answer_key import Artifact, HarborVerifier, SeparateVerifier
-from probe_resume.graders.harbor_artifacts import ARTIFACTS
+from probe_resume.graders.harbor.artifacts import ARTIFACTS
 from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment, image_from
 from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.sandbox.interface import Snapshot
-from probe_resume.pipeline.tasks.harbor_config import HarborConfig
+from probe_resume.pipeline.tasks.formats.harbor_config import HarborConfig
 
 _FROM = re.compile(rb"^([ \t]*FROM[ \t]+(?:--\S+[ \t]+)*)(\w[\w./:@-]*)(?=\s|$)", re.I | re.M)
 _STAGE = re.compile(rb"^[ \t]*FROM[ \t].*[ \t]AS[ \t]+(\S+)", re.I | re.M)

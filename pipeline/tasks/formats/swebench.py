@@ -7,10 +7,17 @@ from pydantic import BaseModel
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.columns import Structured, Word, unix_script
-from probe_resume.pipeline.tasks.environment_column import EnvironmentColumn
 from probe_resume.pipeline.tasks.files import Row
+from probe_resume.pipeline.tasks.formats.environment_column import EnvironmentColumn
+from probe_resume.pipeline.tasks.formats.rows import (
+    EDITABLE,
+    IMAGE_SHELL,
+    ListedRow,
+    Recipe,
+    activation_in,
+    testbed,
+)
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.rows import EDITABLE, IMAGE_SHELL, ListedRow, Recipe, activation_in, testbed
 
 _UTF8_LOCALE = ("export LANG=en_US.UTF-8", "export LC_ALL=en_US.UTF-8", "export LANGUAGE=en_US:en")
 # Steps that current rows add for single tasks.

@@ -8,8 +8,8 @@ from pydantic import Field
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.columns import Commands, is_blank
 from probe_resume.pipeline.tasks.files import Row, by_column
+from probe_resume.pipeline.tasks.formats.rows import IMAGE_SHELL, ListedRow, testbed
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.rows import IMAGE_SHELL, ListedRow, testbed
 
 
 class _Row(ListedRow):

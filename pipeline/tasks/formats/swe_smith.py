@@ -18,8 +18,8 @@ from probe_resume.graders.ids import files_of
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.columns import Bytes, Statement, Word
 from probe_resume.pipeline.tasks.files import Row
+from probe_resume.pipeline.tasks.formats.rows import CONDA, ListedRow, testbed
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.rows import CONDA, ListedRow, testbed
 
 _PYTEST = "pytest --disable-warnings --color=no --tb=no --verbose"
 _RUNS_PYTEST_AS = {

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.files import Row
+from probe_resume.pipeline.tasks.formats.rows import EDITABLE, ListedRow, Recipe, activation_in, testbed
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.rows import EDITABLE, ListedRow, Recipe, activation_in, testbed
 
 _ONE_PROCESS = "pytest -n0 -rA"
 _RECIPES = {

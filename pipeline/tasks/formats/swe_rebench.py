@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.tasks.columns import Commands, Structured, Word, is_blank
 from probe_resume.pipeline.tasks.files import Row, by_column
+from probe_resume.pipeline.tasks.formats.rows import IMAGE_SHELL, ListedRow, Recipe, testbed
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.rows import IMAGE_SHELL, ListedRow, Recipe, testbed
 
 
 class _InstallConfig(BaseModel):

@@ -10,10 +10,10 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import ImageEnvironment, image_from
 from probe_resume.pipeline.tasks.columns import Identified, Names, Statement, Word, unix_script
 from probe_resume.pipeline.tasks.files import Row, by_column, read_bytes
-from probe_resume.pipeline.tasks.harbor import harbor_task
+from probe_resume.pipeline.tasks.formats.harbor import harbor_task
+from probe_resume.pipeline.tasks.formats.rows import PatchRow
 from probe_resume.pipeline.tasks.labels import row_labels
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.rows import PatchRow
 
 CHECKOUT_VARIABLE = "PROBE_RESUME_PRO_CHECKOUT"
 GET_CHECKOUT = (

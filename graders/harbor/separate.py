@@ -13,8 +13,7 @@ from os import fsencode
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.grader import Graded
-from probe_resume.graders.harbor import LOGS, HarborGrader
-from probe_resume.graders.harbor_artifacts import (
+from probe_resume.graders.harbor.artifacts import (
     ARTIFACTS,
     LISTING,
     listed,
@@ -23,6 +22,7 @@ from probe_resume.graders.harbor_artifacts import (
     real_path,
     replacing,
 )
+from probe_resume.graders.harbor.grader import LOGS, HarborGrader
 from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.reset.hooks import TEMP
 from probe_resume.graders.script import Script

@@ -12,8 +12,8 @@ from probe_resume.pipeline.core.text import read_text
 from probe_resume.pipeline.environments.spec import ImageEnvironment, image_from
 from probe_resume.pipeline.tasks.columns import MAX_STATEMENT_CHARS, unix_script
 from probe_resume.pipeline.tasks.files import read_bytes, refuse_large
-from probe_resume.pipeline.tasks.harbor_config import HarborConfig, read_config
-from probe_resume.pipeline.tasks.harbor_verifier import separate_verifier
+from probe_resume.pipeline.tasks.formats.harbor_config import HarborConfig, read_config
+from probe_resume.pipeline.tasks.formats.harbor_verifier import separate_verifier
 from probe_resume.pipeline.tasks.labels import metadata_labels, metadata_repo, tier_of
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.tasks.task import Task
