@@ -1,5 +1,6 @@
 """What makes a task the same task, when a run is continued, regraded or compared."""
 
+import os
 import re
 import subprocess
 from collections.abc import Iterable
@@ -52,9 +53,9 @@ def _origin(environment: Environment) -> Source | Path | None:
 def _content(origin: Source | Path | None, cache_folder: Path) -> str | None:
     """Of what lies on this machine, where it can change under the same name."""
     match origin:
-        case Path() if origin.is_dir():
+        case Path() if os.path.isdir(origin):
             return digest(folder_contents(origin))
-        case FolderSource() if origin.folder.is_dir():
+        case FolderSource() if os.path.isdir(origin.folder):
             return source_key(origin, cache_folder)  # only what enters a sandbox
         case GitSource() if origin.git.startswith("/") and not re.fullmatch("[0-9a-f]{7,}", origin.commit):
             name = ("--verify", "--end-of-options", f"{origin.commit}^{{commit}}")

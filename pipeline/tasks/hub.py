@@ -34,8 +34,10 @@ class DataSet:
         return cls(found[1] if found else name, found[2] if found else None, config or None, split or None)
 
     def __str__(self) -> str:
-        parts = [self.config, self.split or ""] if self.config else [self.split] * bool(self.split)
-        return ":".join([self.name + (f"@{self.revision}" if self.revision else ""), *map(str, parts)])
+        name = f"{self.name}@{self.revision}" if self.revision else self.name
+        if self.config:
+            return f"{name}:{self.config}:{self.split or ''}"
+        return f"{name}:{self.split}" if self.split else name
 
     @property
     def could_be_on_hub(self) -> bool:

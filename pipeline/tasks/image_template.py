@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from string import Formatter
 
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.pipeline.core.errors import InputError
@@ -12,19 +11,8 @@ from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, ImageEnvir
 from probe_resume.pipeline.tasks.formats.harbor_verifier import with_images_renamed
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
-_NAMES = ("image", "path", "name", "tag", "instance_id")
-FIELDS = ", ".join(f"{{{name}}}" for name in _NAMES)
 # Docker's rule: a first part with a dot or a port, or `localhost`, is a registry.
 _REFERENCE = re.compile(r"(?:(?:[^/]*[.:][^/]*|localhost)/)?([^:@]*)(?::([^@]*))?(?:@.*)?", re.S)
-
-
-def checked_template(template: str) -> str:
-    if not template.strip():
-        raise ValueError("it is empty")
-    for _, name, spec, conversion in Formatter().parse(template):
-        if name is not None and (name not in _NAMES or spec or conversion):
-            raise ValueError(f"its fields can be {FIELDS}")
-    return template
 
 
 def with_template(tasks: Sequence[LoadedTask], template: str) -> list[LoadedTask]:

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 
 from probe_resume.graders.answer_key import ListedTests, ProTests, Unsupported
 from probe_resume.pipeline.core.plain import Plain
+from probe_resume.pipeline.core.text import count
 from probe_resume.pipeline.environments.spec import Environment, GitSource, ImageEnvironment, SdistSource
 from probe_resume.pipeline.tasks.loaded import UNTIERED, LoadedTask
 from probe_resume.pipeline.tasks.manifest import Exclusion
@@ -63,5 +64,5 @@ def tally(tiers: Iterable[str]) -> str:
     counts = Counter(tiers)
     order = {"easy": -3, "medium": -2, "hard": -1, UNTIERED: 1}
     names = sorted(counts, key=lambda name: (order.get(name, 0), name))
-    total = f"{counts.total():,} task{'' if counts.total() == 1 else 's'}"
+    total = count(counts.total(), "task")
     return f"{total}: {', '.join(f'{counts[name]:,} {name}' for name in names)}"

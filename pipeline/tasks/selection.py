@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from string import Formatter
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, PositiveInt, model_validator
@@ -14,9 +15,10 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.options import Option, Options
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.tasks.files import read_ids
-from probe_resume.pipeline.tasks.image_template import FIELDS, checked_template
 
 _logger = logging.getLogger(__name__)
+_TEMPLATE_NAMES = ("image", "path", "name", "tag", "instance_id")  # image_template.py fills them in
+_TEMPLATE_FIELDS = ", ".join(f"{{{name}}}" for name in _TEMPLATE_NAMES)
 
 
 def _as_tuple(given: object) -> object:
@@ -31,6 +33,15 @@ def _shard(text: str) -> tuple[int, int]:
     return int(index), int(count)
 
 
+def _checked_template(template: str) -> str:
+    if not template.strip():
+        raise ValueError("it is empty")
+    for _, name, spec, conversion in Formatter().parse(template):
+        if name is not None and (name not in _TEMPLATE_NAMES or spec or conversion):
+            raise ValueError(f"its fields can be {_TEMPLATE_FIELDS}")
+    return template
+
+
 _Names = Annotated[Sequence[str], BeforeValidator(_as_tuple)]
 _Shard = Annotated[str, AfterValidator(lambda text: "{}/{}".format(*_shard(text)))]
 
@@ -42,8 +53,8 @@ class LoadOptions(Options):
         str, Option("NAME", "What reads TASKS: a format's name, or module:attribute.", "noted")
     ] = "auto"
     image_template: Annotated[
-        Annotated[str, AfterValidator(checked_template)] | None,
-        Option("TEMPLATE", f"Another name for each task's image, made of {FIELDS}.", "noted"),
+        Annotated[str, AfterValidator(_checked_template)] | None,
+        Option("TEMPLATE", f"Another name for each task's image, made of {_TEMPLATE_FIELDS}.", "noted"),
     ] = None
 
 
@@ -99,9 +110,8 @@ class Selection(Options):
         ids = ids[: self.limit]
         if self.shard:
             index, count = _shard(self.shard)
-            ids = _in_order(
-                ids, sorted(ids)[index - 1 :: count]
-            )  # so each shard gets its share of a repository
+            # Sorted, so that each shard gets its share of a repository.
+            ids = _in_order(ids, sorted(ids)[index - 1 :: count])
         return ids
 
 
@@ -152,11 +162,12 @@ def _matched(source: str, flag: str, given: Sequence[str], known: set[str]) -> s
         }
         if not found and known:
             names = sorted(filter(None, known))
-            listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12) or "none"
+            listed = ", ".join([*names[:12], "..."] if len(names) > 12 else names) or "none"
             raise InputError(f"{source}: no task matches {flag} {item!r}. They have: {listed}.")
         matched |= found
     return matched
 
 
 def _in_order(ids: list[str], kept: Iterable[str]) -> list[str]:
-    return list(filter(set(kept).__contains__, ids))
+    wanted = set(kept)
+    return [name for name in ids if name in wanted]

@@ -1,19 +1,18 @@
 """Ways to give tasks tiers and labels. Each leaves out the tasks that it knows nothing about."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from pydantic import TypeAdapter, ValidationError
 from unidiff import PatchSet, UnidiffParseError
 
 from probe_resume.graders.answer_key import HarborVerifier, Unsupported
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.runs.results import read_results
-from probe_resume.pipeline.tasks.columns import Columns, Identified, Names, Word, explain, is_blank
-from probe_resume.pipeline.tasks.files import Row, by_column, column_name, read_ids, read_rows, stem
+from probe_resume.pipeline.tasks.attempts import read_attempts, result_files
+from probe_resume.pipeline.tasks.columns import Identified, is_blank
+from probe_resume.pipeline.tasks.files import by_column, column_name, read_ids, read_rows
 from probe_resume.pipeline.tasks.labels import Labels, is_label, tier_of
 from probe_resume.pipeline.tasks.listing import exclusion
 from probe_resume.pipeline.tasks.loaded import UNTIERED, LoadedTask
@@ -61,9 +60,9 @@ def from_results(paths: Sequence[Path], easy_from: float, medium_from: float, mi
         raise InputError("The thresholds are shares: 0 <= --medium-from <= --easy-from <= 1.")
     verdicts: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     sources = []
-    for path in _result_files(paths):
+    for path in result_files(paths):
         models = set()
-        for attempt in _read_attempts(path):
+        for attempt in read_attempts(path):
             verdicts[attempt.instance_id][attempt.model].append(attempt.solved)
             models.add(attempt.model)
         if not models:
@@ -169,77 +168,3 @@ def _changed_lines(loaded: LoadedTask) -> int:
     except UnidiffParseError:
         return 0
     return sum(diff.added + diff.removed for diff in diffs)
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    """One of other models' published results."""
-
-    model: str
-    instance_id: str
-    solved: bool
-
-
-class _AttemptRow(Columns):
-    instance_id: Word
-    resolved: bool
-    model: Word | None = None
-
-
-class _Summary(Columns):
-    """The SWE-bench harness's. Its errors and the tasks that it was not given are no failures."""
-
-    resolved_ids: Names
-    unresolved_ids: Names
-    empty_patch_ids: Names = ()
-
-
-def _result_files(paths: Sequence[Path]) -> list[Path]:
-    """A folder stands for its results.jsonl, or else for the JSON files in it."""
-    found: list[Path] = []
-    for path in paths:
-        inside = list(path.glob("results.jsonl")) or sorted(path.glob("*.json*"))
-        if path.is_dir() and not inside:
-            raise InputError(f"{path}: holds no results")
-        found += inside or [path]
-    return list({path.resolve(): path for path in found}.values())
-
-
-def _read_attempts(path: Path) -> Iterator[_Attempt]:
-    # SWE-bench Pro gives every model's file the same name, in a folder named after the model.
-    model = path.absolute().parent.name if stem(path) == "eval_results" else stem(path)
-    for place, row in read_rows(path):
-        columns = by_column(row)
-        if "outcome" in columns:
-            yield from _own_results(path)
-            return
-        if "instance_id" in columns:
-            attempt = _AttemptRow.read(place, row)
-            yield _Attempt(attempt.model or model, attempt.instance_id, attempt.resolved)
-        elif "resolved_ids" in columns:
-            yield from _summarised(place, row, model)
-        else:
-            yield from _keyed(place, row, model)
-
-
-def _own_results(path: Path) -> Iterator[_Attempt]:
-    for result in read_results(path):
-        if result.outcome in ("resolved", "unresolved") and result.model != "gold":
-            yield _Attempt(result.model, result.instance_id, result.outcome == "resolved")
-
-
-def _summarised(place: str, row: Row, file_stem: str) -> Iterator[_Attempt]:
-    summary = _Summary.read(place, row)
-    model = file_stem.rsplit(".", 1)[0].replace("__", "/")  # the file is named MODEL.RUN_ID.json
-    for name in dict.fromkeys((*summary.unresolved_ids, *summary.empty_patch_ids)):
-        yield _Attempt(model, name, False)
-    for name in summary.resolved_ids:
-        yield _Attempt(model, name, True)
-
-
-def _keyed(place: str, row: Row, model: str) -> Iterator[_Attempt]:
-    try:
-        verdicts = TypeAdapter(dict[str, bool | None]).validate_python(row)
-    except ValidationError as error:
-        raise InputError(f"{place}: expected true or false for each task id ({explain(error)})") from None
-    return (_Attempt(model, name.strip(), solved) for name, solved in verdicts.items() if solved is not None)

@@ -99,9 +99,8 @@ def _completed(place: str, row: _Row) -> _Row:
 
 def _recipe(row: _Row) -> Recipe | None:
     """For SWE-bench's Python repositories: the test and dev splits, and so Verified and Lite."""
-    release = (
-        row.release
-    )  # a version saved as a number is harmless: only Django's 1.9 needs more than its size
+    # A version saved as a number is harmless: only Django's 1.9 needs more than its size.
+    release = row.release
     match row.repo:
         case "astropy/astropy":
             classic = " -vv -o console_output_style=classic --tb=no" if release < (3,) else ""
