@@ -21,6 +21,7 @@ PARQUET_MAGIC = b"PAR1"
 Row = dict[str, object]
 Placed = tuple[str, Row]  # where the row stands, in words that can start a message
 
+_ID = "instance_id"
 _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 100
 _NOT_BLANK = re.compile(r"\S")
@@ -28,13 +29,13 @@ _NOT_BLANK = re.compile(r"\S")
 _DECODER = json.JSONDecoder(parse_float=str, parse_constant=lambda _: None)
 
 
-def read_rows(path: Path) -> Iterator[Placed]:
+def read_rows(path: Path, id_column: str = _ID) -> Iterator[Placed]:
     """Every row of a file, whose content tells its format. An object keyed by id is a row for each id."""
-    return checked_rows(str(path), _values(path))
+    return checked_rows(str(path), _values(path, id_column), id_column)
 
 
-def checked_rows(source: str, values: Iterable[tuple[str, object]]) -> Iterator[Placed]:
-    for count, (place, value) in enumerate(_unkeyed(values)):
+def checked_rows(source: str, values: Iterable[tuple[str, object]], id_column: str = _ID) -> Iterator[Placed]:
+    for count, (place, value) in enumerate(_unkeyed(values, id_column)):
         if count == MAX_ROWS:
             raise InputError(f"{source}: over the limit of {MAX_ROWS:,} rows. Split it.")
         if not isinstance(value, dict):
@@ -45,9 +46,9 @@ def checked_rows(source: str, values: Iterable[tuple[str, object]]) -> Iterator[
 def read_ids(path: Path) -> list[str]:
     """One id on each line, a JSON list of ids, or rows with an instance_id column."""
     ids = []
-    for place, value in _unkeyed(_values(path, headless=True)):
-        cells = by_column(value) if isinstance(value, dict) else {"instance_id": value}
-        if not isinstance(name := cells.get("instance_id"), str | int):
+    for place, value in _unkeyed(_values(path, _ID, headless=True), _ID):
+        cells = by_column(value) if isinstance(value, dict) else {_ID: value}
+        if not isinstance(name := cells.get(_ID), str | int):
             raise InputError(f"{place}: expected an id, or a row with `instance_id`")
         ids.append(str(name).strip())
     if not any(ids):
@@ -55,7 +56,7 @@ def read_ids(path: Path) -> list[str]:
     return list(filter(None, ids))
 
 
-def _values(path: Path, *, headless: bool = False) -> Iterator[tuple[str, object]]:
+def _values(path: Path, id_column: str, *, headless: bool = False) -> Iterator[tuple[str, object]]:
     """With `headless`, text without a header is a value on each line."""
     data = read_bytes(path)
     if data.startswith(PARQUET_MAGIC):
@@ -67,14 +68,14 @@ def _values(path: Path, *, headless: bool = False) -> Iterator[tuple[str, object
     lines = io.StringIO(text, newline="")
     csv.field_size_limit(MAX_FILE_BYTES)
     for above, line in enumerate(islice(lines, _MAX_LINES_ABOVE_HEADER)):
-        if delimiter := _header_delimiter(line):
+        if delimiter := _header_delimiter(line, id_column):
             return _csv_rows(path, chain([line], lines), delimiter, above)
     if {".json", ".jsonl"} & set(path.suffixes[-2:]):
         return _json_values(path, text)
     if headless:
         numbered = enumerate(map(str.strip, text.splitlines()), 1)
         return ((f"{path}, line {n}", line.strip('"')) for n, line in numbered if not line.startswith("#"))
-    raise InputError(f"{path}: neither JSON nor Parquet, nor CSV with an instance_id column")
+    raise InputError(f"{path}: neither JSON nor Parquet, nor CSV with the column `{id_column}`")
 
 
 def stem(path: Path) -> str:
@@ -112,16 +113,16 @@ def _read_to_limit(path: Path, file: io.BufferedReader) -> bytes:
     return data.getvalue()
 
 
-def _unkeyed(values: Iterable[tuple[str, object]]) -> Iterator[tuple[str, object]]:
+def _unkeyed(values: Iterable[tuple[str, object]], id_column: str) -> Iterator[tuple[str, object]]:
     for place, value in values:
         if not (isinstance(value, dict) and value and all(isinstance(item, dict) for item in value.values())):
             yield place, value
-        elif "instance_id" in value:  # column by column, as pandas writes JSON unless told otherwise
-            for index in value["instance_id"]:
+        elif id_column in value:  # column by column, as pandas writes JSON unless told otherwise
+            for index in value[id_column]:
                 yield f"{place}, row {index!r}", {name: cells.get(index) for name, cells in value.items()}
         else:
             for name, row in value.items():
-                yield f"{place}, key {name!r}", {"instance_id": name} | row
+                yield f"{place}, key {name!r}", {id_column: name} | row
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[str, object]]:
@@ -152,12 +153,11 @@ def by_column(row: Mapping[str, object]) -> Row:
     return {column_name(name): cell for name, cell in row.items()}
 
 
-def _header_delimiter(line: str) -> str | None:
-    """The header is the line that has instance_id as one of its cells."""
+def _header_delimiter(line: str, id_column: str) -> str | None:
+    """The header is the line that has `id_column` as one of its cells."""
     for delimiter in _DELIMITERS:
-        if "instance_id" in map(
-            column_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        ):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        if id_column in map(column_name, cells):
             return delimiter
     return None
 

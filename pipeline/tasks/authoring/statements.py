@@ -63,7 +63,7 @@ class StatementWriter:
     def __init__(self, given: str | None, issues: Path | None, model: ModelSettings | None) -> None:
         self.spent = Usage()
         self._given, self._model = given, model
-        self._issues = [_issue(place, row) for place, row in read_rows(issues)] if issues else []
+        self._issues = _read_issues(issues) if issues else []
         self._lock = threading.Lock()
 
     def write(self, commit: FixCommit, unstated: Callable[[str], tuple[str, ...]]) -> Statement:
@@ -169,6 +169,14 @@ def _lines_of_the_fix(commit: FixCommit) -> list[re.Pattern[str]]:
     return list(patterns())
 
 
+def _read_issues(path: Path) -> list[_Issue]:
+    """One that was listed twice counts once."""
+    issues = dict.fromkeys(_issue(place, row) for place, row in read_rows(path, id_column="number"))
+    if not issues:
+        raise InputError(f"{path}: holds no issue or pull request")
+    return list(issues)
+
+
 def _issue(place: str, row: Row) -> _Issue:
     """As GitHub's and GitLab's tools and APIs give them."""
     cells = by_column(row)
@@ -178,7 +186,11 @@ def _issue(place: str, row: Row) -> _Issue:
 
     commit = first("commit", "mergecommit", "squash_commit_sha", "merge_commit_sha")
     commit = str(commit.get("oid", "") if isinstance(commit, dict) else commit).strip().lower()
-    number, body = str(first("number", "iid")).strip().lstrip("#"), str(first("body", "description"))
+    # A data frame saves 12 as 12.0 if its column has a gap.
+    number = str(first("number", "iid")).strip().lstrip("#").removesuffix(".0")
+    if number and not number.isdecimal():
+        raise InputError(f"{place}: `number` is {number!r:.60}, not a whole number")
+    body = str(first("body", "description"))
     text = _NOT_FOR_AGENTS.sub("", f"{first('title')}\n\n{body}".replace("\r\n", "\n")).strip()
     if not (number or commit) or not ({"title", "body", "description"} & cells.keys()):
         raise InputError(
@@ -187,7 +199,6 @@ def _issue(place: str, row: Row) -> _Issue:
     linked = first("closingissuesreferences")
     closes = [str(x.get("number")) for x in linked if isinstance(x, dict)] if isinstance(linked, list) else []
     closes += _NUMBER.findall(" ".join(_CLOSES.findall(body)))
-    is_pull = {"mergecommit", "merge_commit_sha", "pull_request"} & cells.keys() or "/pull/" in str(
-        first("url")
-    )
-    return _Issue(number, text, bool(is_pull), commit, tuple(closes))
+    can_merge = {"mergecommit", "merge_commit_sha"} & cells.keys()  # null until it is merged
+    is_pull = can_merge or cells.get("pull_request") not in (None, "") or "/pull/" in str(first("url"))
+    return _Issue(number, storable(text), bool(is_pull), commit, tuple(closes))
