@@ -81,10 +81,20 @@ def is_blank(cell: object) -> bool:
     return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
-class Columns(BaseModel):
-    """The columns of a row that we read. Their case does not matter, and others are ignored."""
+class UserData(BaseModel):
+    """Data as people write it: a number will do for a text."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True,
+        defer_build=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        str_min_length=0,  # any constraint makes pydantic refuse lone surrogates, which cannot be stored
+    )
+
+
+class Columns(UserData):
+    """The columns of a row that we read. Their case does not matter, and others are ignored."""
 
     @classmethod
     def read(cls, place: str, row: Row) -> Self:
@@ -116,6 +126,8 @@ def explain(error: ValidationError) -> str:
             faults.append(f"unknown key `{name}`")
         elif fault["type"] == "string_too_short":
             faults.append(f"`{name}` is empty")
+        elif fault["type"] == "string_unicode":
+            faults.append(f"`{name}` holds half of a Unicode character, such as \\ud83d by itself")
         elif fault["type"] == "string_too_long":
             faults.append(f"`{name}` is over the limit of {fault['ctx']['max_length']:,} characters")
         else:

@@ -4,23 +4,22 @@ These reach results and manifests, which users publish, so nothing here may come
 """
 
 import re
+import unicodedata
 from collections.abc import Mapping, Set
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from typing import Annotated
 
-from pydantic import StringConstraints
+from pydantic import AfterValidator, BeforeValidator, StringConstraints
 
-from probe_resume.pipeline.tasks.columns import is_blank, structure
+from probe_resume.pipeline.tasks.columns import Word, is_blank, structure
 from probe_resume.pipeline.tasks.files import Row, by_column
 from probe_resume.pipeline.tasks.loaded import UNTIERED
 
 MAX_LABEL_CHARS = 60
 
-_Short = Annotated[str, StringConstraints(strip_whitespace=True, max_length=MAX_LABEL_CHARS, pattern=r"^.*$")]
-Labels = dict[_Short, _Short]
-
-_DURATION = re.compile(r"(\d{1,6}(?:\.\d{1,6})?) ?(m|h)")
+_DURATION = re.compile(r"(\d{1,6}(?:\.\d{1,6})?) ?(m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)(?![a-z])")
+_MINUTES = {"m": 1, "h": 60, "d": 24 * 60}
 # A row's other columns may hold anything, the answer included.
 _ROW_LABELS = {
     "difficulty": "difficulty",
@@ -34,20 +33,42 @@ _NO_LABEL = re.compile(r"solution|answer|hint|explanation|patch|commit|test|flag
 _OWNER_AND_NAME = re.compile(r"(?:^|[/:])([\w.-]+/[\w.-]+?)(?:\.git)?/?$")
 
 
+def _usual_case(tier: str) -> str:
+    """Easy and easy are one tier. Other names keep their case."""
+    return tier.lower() if tier.lower() in ("easy", "medium", "hard", UNTIERED) else tier
+
+
+def _label_text(cell: object) -> str:
+    """An accent can be spelt in two ways, which would make two groups."""
+    return unicodedata.normalize("NFC", str(cell).strip())
+
+
+Tier = Annotated[Word, AfterValidator(_usual_case)]
+_Label = Annotated[
+    str,
+    StringConstraints(max_length=MAX_LABEL_CHARS, pattern=r"^.*$"),
+    BeforeValidator(lambda cell: _label_text(cell) if isinstance(cell, str | int) else cell),
+]
+Labels = dict[_Label, _Label]
+
+
 def tier_of(tier: str | None, difficulty: str | None) -> str:
     """Under 15 minutes is easy, up to an hour is medium, and longer is hard. Other words name a tier."""
     if tier:
-        return tier
+        return _usual_case(tier)
     words = " ".join((difficulty or UNTIERED).lower().split())
-    minutes = [float(count) * (60 if unit == "h" else 1) for count, unit in _DURATION.findall(words)]
-    if not minutes:
+    if not _DURATION.search(words):
         return words
-    longest = max(minutes)
+    longest = max(map(_minutes, re.split(r"[-/\N{EN DASH}]| to | or ", words)))
     if words.startswith(("<", "under", "less")):
         longest -= 0.5
     elif words.startswith((">", "over", "more")):
         longest += 0.5
     return "easy" if longest < 15 else "medium" if longest <= 60 else "hard"
+
+
+def _minutes(duration: str) -> float:
+    return sum(float(count) * _MINUTES[unit[0]] for count, unit in _DURATION.findall(duration))
 
 
 def is_label(cell: object) -> bool:
@@ -79,7 +100,7 @@ def metadata_repo(metadata: Mapping[str, object]) -> str | None:
 
 
 def _as_text(cells: Mapping[str, object]) -> Labels:
-    return {name: str(cell).strip() for name, cell in cells.items() if is_label(name) and is_label(cell)}
+    return {name: _label_text(cell) for name, cell in cells.items() if is_label(name) and is_label(cell)}
 
 
 def _date_labels(text: str) -> dict[str, object]:

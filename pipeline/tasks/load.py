@@ -2,17 +2,17 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from probe_resume.graders.answer_key import ProTests
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.environments.spec import local_folder
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.tasks.files import MAX_FILE_BYTES
 from probe_resume.pipeline.tasks.formats.pro import GET_CHECKOUT
 from probe_resume.pipeline.tasks.image_template import with_template
-from probe_resume.pipeline.tasks.loaded import UNTIERED, LoadedTask
-from probe_resume.pipeline.tasks.manifest import read_manifest
+from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.tasks.manifest import TaskManifest, read_manifest
 from probe_resume.pipeline.tasks.selection import LoadOptions, TaskOptions
 from probe_resume.pipeline.tasks.sources import Entry, entries
 
@@ -44,19 +44,14 @@ def tasks_of_run(manifest: RunManifest, ids: Collection[str], source: str | None
 def chosen_tasks(source: str, options: TaskOptions) -> tuple[list[Entry], list[LoadedTask]]:
     with _file_faults_as_input_errors():
         found = _by_id(source, options.loader)
-        manifest = read_manifest(Path(options.tiers)) if options.tiers else None
-        if manifest and found.keys().isdisjoint(manifest.tiers | manifest.labels):
-            raise InputError(
-                f"{options.tiers}: none of its ids is in {source}. Was it made for another task set?"
-            )
+        manifest = TaskManifest()
+        if options.tiers:
+            manifest = read_manifest(file := user_path(options.tiers))
+            manifest.require_one_of(found, file, source)
 
         def load(name: str) -> LoadedTask:
             loaded = found[name].load()
-            if not manifest:
-                return loaded
-            labels = loaded.task.labels | manifest.labels.get(name, {})
-            tier = manifest.tiers.get(name, UNTIERED) if manifest.tiers else loaded.task.tier
-            return loaded.changed(tier=tier, labels=labels)
+            return loaded.changed(**manifest.tier_and_labels(name, loaded.task.tier, loaded.task.labels))
 
         ids = options.choose(source, found, lambda name: ((task := load(name).task).tier, task.repo))
         if sum(found[name].size for name in ids) > MAX_FILE_BYTES:
@@ -86,9 +81,8 @@ def _finished(
     if any(local_folder(each.task.environment) for each in tasks):
         from probe_resume.pipeline.tasks.withholding import Withholder  # it needs numpy
 
-        tasks = list(
-            map(Withholder([x for name, x in settings.items() if name.endswith("key_variable")]).apply, tasks)
-        )
+        withholder = Withholder([x for name, x in settings.items() if name.endswith("key_variable")])
+        tasks = [withholder.apply(each) for each in tasks]
     return with_template(tasks, options.image_template) if options.image_template else tasks
 
 

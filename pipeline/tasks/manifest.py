@@ -1,7 +1,7 @@
 """A task set's ids, tiers, labels and exclusions. It holds no answer, so it can be published."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -12,8 +12,8 @@ from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.core.text import read_text
-from probe_resume.pipeline.tasks.columns import Word, explain
-from probe_resume.pipeline.tasks.labels import Labels
+from probe_resume.pipeline.tasks.columns import explain
+from probe_resume.pipeline.tasks.labels import Labels, Tier
 from probe_resume.pipeline.tasks.loaded import UNTIERED
 
 
@@ -40,9 +40,20 @@ class Provenance(Plain):
 class TaskManifest(Plain):
     format: Literal[1, 2] = 2  # 2 added labels
     provenance: Provenance = Provenance()
-    tiers: dict[str, Word] = {}  # by id; with none, tasks keep their own
+    tiers: dict[str, Tier] = {}  # by id; with none, tasks keep their own
     labels: dict[str, Labels] = {}  # by id
     excluded: dict[str, Exclusion] = {}
+
+    def tier_and_labels(self, instance_id: str, tier: str, labels: Mapping[str, str]) -> dict[str, object]:
+        """The two fields of a task or a result, given its own."""
+        return {
+            "tier": self.tiers.get(instance_id, UNTIERED) if self.tiers else tier,
+            "labels": {**labels, **self.labels.get(instance_id, {})},
+        }
+
+    def require_one_of(self, ids: Iterable[str], file: Path, source: str | Path) -> None:
+        if (self.tiers.keys() | self.labels.keys()).isdisjoint(ids):
+            raise InputError(f"{file}: none of its ids is in {source}. Was it made for another task set?")
 
 
 def read_manifest(path: Path) -> TaskManifest:
@@ -77,15 +88,10 @@ def relabel(manifest_file: Path, results_file: Path, results: Iterable[Result]) 
     for result in results:
         tasks.add(task := result.instance_id)
         models.add(result.model)
-        tier = manifest.tiers.get(task, UNTIERED) if manifest.tiers else result.tier
-        yield result.model_copy(
-            update={"tier": tier, "labels": result.labels | manifest.labels.get(task, {})}
-        )
+        yield result.model_copy(update=manifest.tier_and_labels(task, result.tier, result.labels))
     refuse_circular(manifest, results_file, models)
-    if tasks and tasks.isdisjoint(manifest.tiers | manifest.labels):
-        raise InputError(
-            f"{manifest_file}: none of its ids is in {results_file}. Was it made for another task set?"
-        )
+    if tasks:
+        manifest.require_one_of(tasks, manifest_file, results_file)
 
 
 def refuse_circular(manifest: TaskManifest, results_file: Path, models: Collection[str]) -> None:

@@ -114,6 +114,8 @@ BAD = [
     (changed(problem_statement="x" * 4_000_001), "`problem_statement` is over the limit of 4,000,000"),
     (changed(instance_id="x" * 1001), "`instance_id` is over the limit of 1,000"),
     (changed(patch=["a"]), "`patch`"),
+    (changed(hints_text="HALF").replace(b"HALF", rb"\ud83d"), "`hints_text` holds half of a Unicode"),
+    (in_environment(install="HALF").replace(b"HALF", rb"\ud83d"), "`environment.install` holds half"),
     (in_environment(python=3.1), 'Write it as the text "3.10"'),
     (in_environment(requirments=[]), "unknown key `environment.requirments`"),
     (in_environment(source={"sdist": "a==1"}), "needs its sha256"),

@@ -74,6 +74,7 @@ def test_what_we_lack_excludes_the_task_with_that_reason(tmp_path, toml, files, 
     [
         ("[agent", {}, "task.toml: broken TOML"),
         ("[agent]\ntimeout_sec = 'soon'", {}, "agent.timeout_sec"),
+        ("[verifier]\ntimeout_sec = inf", {}, "verifier.timeout_sec.*finite"),
         ("", {"instruction.md": None}, "instruction.md: No such file"),
         ("", {"task.toml": None}, "no task.toml"),
         ("", {"tests/test.sh": None}, "missing tests/test.sh"),

@@ -35,7 +35,13 @@ def pro_scripts(checkout, name=pro_row()["instance_id"]):  # noqa: B008
         ({"difficulty": "1-4 hours"}, "hard"),
         ({"difficulty": ">4 hours"}, "hard"),
         ({"difficulty": "> 1 hour"}, "hard"),
+        ({"difficulty": "1h30m"}, "hard"),
+        ({"difficulty": "30 minutes to 1 hour"}, "medium"),
+        ({"difficulty": "30 min - 2 days"}, "hard"),
+        ({"difficulty": "2 medium"}, "2 medium"),
         ({"difficulty": " Hard"}, "hard"),
+        ({"tier": "Easy"}, "easy"),
+        ({"tier": "Phase A"}, "Phase A"),
         ({"difficulty": ""}, "untiered"),
         ({"difficulty": None}, "untiered"),
         ({"difficulty": ">4 hours", "tier": "warm-up"}, "warm-up"),
@@ -193,3 +199,12 @@ def test_an_archives_path_starts_at_the_task_file(tmp_path):
     row = shop_row(image="docker-archive:images/shop.tar:shop:1", environment=None, test_command="pytest")
     [loaded] = load_tasks(str(write_tasks(tmp_path, row)))
     assert loaded.task.environment.image == f"docker-archive:{tmp_path}/images/shop.tar:shop:1"
+
+
+@pytest.mark.parametrize("name", ["../../outside", "/outside", "a\0"])
+def test_a_written_key_names_no_file_outside_its_folder(tmp_path, name):
+    write_task_set(load_tasks(str(harbor_folder(tmp_path / "task"))), tmp_path / "tasks.jsonl")
+    row = json.loads((tmp_path / "tasks.jsonl").read_text())
+    row["answer_key"]["tests"][name] = ""
+    with pytest.raises(InputError, match="is no path inside tests/ or solution/"):
+        load_tasks(write_rows(tmp_path / "tasks.jsonl", row))

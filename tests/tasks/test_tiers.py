@@ -151,3 +151,11 @@ def test_a_listing_shows_no_answer_and_no_control_character(tmp_path, capsys, as
     assert "[red]" in shown
     assert "medium" in shown
     assert not any(text in shown for text in ("\x1b", "\x9b", "test_shop", "vat = "))
+
+
+def test_a_manifest_as_people_type_it(source, tmp_path, monkeypatch):
+    typed = {"tiers": {"a": "Hard"}, "labels": {"a": {"level": 3, "area": "cafe\u0301"}}}
+    write_files(tmp_path, {"typed.json": json.dumps(typed)})
+    monkeypatch.setenv("HOME", str(tmp_path))
+    task = load_tasks(source, TaskOptions(tiers="~/typed.json"))[0].task
+    assert (task.tier, task.labels) == ("hard", {"level": "3", "area": "caf\u00e9"})

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, field_validator, model_validator
+from pydantic import ConfigDict, field_validator, model_validator
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.environments.spec import (
@@ -18,11 +18,11 @@ from probe_resume.pipeline.environments.spec import (
     Source,
     image_from,
 )
-from probe_resume.pipeline.tasks.columns import Names, Word
+from probe_resume.pipeline.tasks.columns import Names, UserData, Word
 
 
-class _Object(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid", coerce_numbers_to_str=True)
+class _Object(UserData):
+    model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
     @classmethod

@@ -4,30 +4,18 @@ import re
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    NonNegativeInt,
-    PositiveFloat,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import NonNegativeInt, PositiveFloat, ValidationError, field_validator, model_validator
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.text import read_toml
 from probe_resume.pipeline.sandbox.network.policy import PUBLIC, DeclaredNetwork, HostPattern
-from probe_resume.pipeline.tasks.columns import explain
+from probe_resume.pipeline.tasks.columns import UserData, explain
 
 _MAIN = "main"  # Docker Compose's name for the agent's container
 _HOST_VARIABLE = re.compile(r"\$\{(\w+)(?::-(.*))?\}", re.S)
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True, coerce_numbers_to_str=True)
-
-
-class _WithVariables(_Table):
+class _WithVariables(UserData):
     env: dict[str, str] = {}
 
     def variables(self) -> dict[str, str]:
@@ -42,7 +30,7 @@ class _WithVariables(_Table):
         return [found[1] for found in templates if found[2] is None]
 
 
-class _WithNetwork(_Table):
+class _WithNetwork(UserData):
     network_mode: Literal["no-network", "public", "allowlist"] | None = None
     allowed_hosts: tuple[HostPattern, ...] | None = None
 
@@ -91,14 +79,14 @@ def _megabytes(name: str, size: str) -> int:
     return int(float(found[1]) * 1024 ** "KMG".index(found[2]) / 1024)
 
 
-class _Collect(_Table):
+class _Collect(UserData):
     command: str
     service: str = _MAIN
     timeout_sec: PositiveFloat = 60.0
     user: str = "root"
 
 
-class _Artifact(_Table):
+class _Artifact(UserData):
     source: str
     destination: str | None = None
     exclude: tuple[str, ...] = ()
@@ -135,7 +123,7 @@ class _Verifier(_WithVariables, _WithNetwork):
         return self
 
 
-class HarborConfig(_Table):
+class HarborConfig(UserData):
     """The parts of task.toml that matter here."""
 
     metadata: dict[str, object] = {}

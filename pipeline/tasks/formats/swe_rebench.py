@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from probe_resume.pipeline.core.errors import InputError
-from probe_resume.pipeline.tasks.columns import Commands, Structured, Word, is_blank
+from probe_resume.pipeline.tasks.columns import Commands, Structured, UserData, Word, is_blank
 from probe_resume.pipeline.tasks.files import Row, by_column
 from probe_resume.pipeline.tasks.formats.rows import IMAGE_SHELL, ListedRow, Recipe, testbed
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
 
-class _InstallConfig(BaseModel):
+class _InstallConfig(UserData):
     test_cmd: Annotated[Commands, Field(min_length=1)]
     install: Commands = ()
     eval_commands: Commands = ()

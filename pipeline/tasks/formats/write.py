@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.files import replacing
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
@@ -30,6 +31,10 @@ def written_task(place: str, row: Row, folder: Path) -> LoadedTask:
         loaded = LoadedTask.model_validate_json(json.dumps({"task": task, "key": row["answer_key"]}))
     except ValidationError as error:
         raise InputError(f"{place}: {explain(error)}") from None
+    if isinstance(loaded.key, HarborVerifier):
+        for name in (*loaded.key.tests, *loaded.key.solution):  # a verifier's build writes them on the host
+            if "\0" in name or not {"", ".", ".."}.isdisjoint(name.split("/")):
+                raise InputError(f"{place}: {name!r:.200} is no path inside tests/ or solution/")
     environment = loaded.task.environment
     if not (isinstance(environment, BuiltEnvironment) and isinstance(environment.source, FolderSource)):
         return loaded
