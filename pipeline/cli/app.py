@@ -1,54 +1,76 @@
 """The `probe-resume` command."""
 
 import functools
+import gc
 import io
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
 from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
+from typer.core import TyperGroup
+from typer.main import get_command
 
 from probe_resume import __version__
-from probe_resume.pipeline.cli.batches import demo, grade, regrade, review, run, status, validate
-from probe_resume.pipeline.cli.export import export
-from probe_resume.pipeline.cli.machine import clean, doctor, prepare
-from probe_resume.pipeline.cli.make_task import make_task, mine
 from probe_resume.pipeline.cli.options import add_parameters
-from probe_resume.pipeline.cli.report import compare, report
-from probe_resume.pipeline.cli.shell import shell
-from probe_resume.pipeline.cli.study import prompts, study
-from probe_resume.pipeline.cli.tasks import tasks
-from probe_resume.pipeline.cli.tiers import tiers
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.text import visible
 
-COMMANDS: tuple[Callable[..., None], ...] = (
-    demo,
-    doctor,
-    tasks,
-    prepare,
-    validate,
-    run,
-    grade,
-    review,
-    regrade,
-    status,
-    shell,
-    report,
-    compare,
-    study,
-    prompts,
-    export,
-    tiers,
-    mine,
-    make_task,
-    clean,
-)
+# Each command, and the module in this folder that has a function of its name.
+COMMANDS = {
+    "demo": "batches",
+    "doctor": "machine",
+    "tasks": "tasks",
+    "prepare": "machine",
+    "validate": "batches",
+    "run": "batches",
+    "grade": "batches",
+    "review": "batches",
+    "regrade": "batches",
+    "status": "batches",
+    "shell": "shell",
+    "report": "report",
+    "compare": "report",
+    "study": "study",
+    "prompts": "study",
+    "export": "export",
+    "tiers": "tiers",
+    "mine": "make_task",
+    "make-task": "make_task",
+    "clean": "machine",
+}
 Verbose = Annotated[bool | None, Option("--verbose", "-v", help="Say each step, and show tracebacks.")]
 _log = logging.getLogger("probe_resume")
 
+
+class _CommandsOnDemand(Mapping[str, Any]):
+    """Imports a command when it is looked up, so that none waits for the options of all the others."""
+
+    def __getitem__(self, name: str) -> Any:
+        module = import_module(f"{__package__}.{COMMANDS[name]}")
+        alone = Typer(add_completion=False, rich_markup_mode=None)
+        alone.command(name)(_with_verbose(getattr(module, name.replace("-", "_"))))
+        return get_command(alone)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(COMMANDS)
+
+    def __len__(self) -> int:
+        return len(COMMANDS)
+
+
+class _Group(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings | {"commands": _CommandsOnDemand()})
+
+    def list_commands(self, ctx: object) -> list[str]:
+        return list(COMMANDS)
+
+
 app = Typer(
+    cls=_Group,
     help="Batch-evaluate code agents with a critic that probes disposable forks. Start with `demo`.",
     add_completion=False,
     no_args_is_help=True,
@@ -89,11 +111,9 @@ def _before_any_command(
         _log.setLevel(logging.DEBUG)
 
 
-for each in COMMANDS:
-    app.command()(_with_verbose(each))
-
-
 def main() -> None:
+    # Imports and results are many lasting objects, which the default would scan again and again.
+    gc.set_threshold(50_000)
     _log.addHandler(_ToStandardError())
     _log.setLevel(logging.INFO)
     _log.propagate = False
@@ -105,3 +125,5 @@ def main() -> None:
     except (InputError, HarnessFault, OSError) as problem:
         _log.error("Error: %s", problem, exc_info=_log.isEnabledFor(logging.DEBUG))
         sys.exit(2 if isinstance(problem, InputError | PermissionError) else 1)
+    finally:
+        gc.freeze()  # a last collection would only delay the exit

@@ -91,12 +91,16 @@ def round_caps(scored: Sequence[Trial]) -> list[RoundCap]:
     if not any(trial.judged for trial in scored) or not all(_sequential(trial) for trial in scored):
         return []
     tasks = TaskCounter(scored)
-    rows = []
+    below: list[Trial] = []  # those that ended before the cap, which it does not change
+    reaching, rows = scored, []
     for cap in range(1, min(MAX_CAPS, max(len(trial.claims) for trial in scored)) + 1):
-        passes = estimate(tasks.count(trial for trial in scored if _passes_at(cap, trial)))
-        spent = [_spent_at(cap, trial) for trial in scored]
-        costs, times = [cost for cost, _ in spent], [time for _, time in spent]
-        rows.append(RoundCap(cap, passes, mean_if_known(costs), mean_if_known(times)))
+        below += (trial for trial in reaching if len(trial.claims) < cap)
+        reaching = [trial for trial in reaching if len(trial.claims) >= cap]
+        passing = [t for t in below if t.resolved] + [t for t in reaching if _passes_at(cap, t)]
+        spent = [_spent_at(cap, trial) for trial in reaching]
+        costs = [trial.cost_usd for trial in below] + [cost for cost, _ in spent]
+        times = [trial.seconds for trial in below] + [time for _, time in spent]
+        rows.append(RoundCap(cap, estimate(tasks.count(passing)), mean_if_known(costs), mean_if_known(times)))
     return rows
 
 
@@ -130,8 +134,6 @@ def _passes_at(cap: int, trial: Trial) -> bool:
 
 def _spent_at(cap: int, trial: Trial) -> tuple[float | None, float | None]:
     """Cost and time up to the verdict on claim number `cap`."""
-    if cap > len(trial.claims):
-        return trial.cost_usd, trial.seconds
     claim = trial.claims[cap - 1]
     # After a last claim that was rejected, the trial may have spent more on a repair that it never finished.
     if cap == len(trial.claims) and (claim.verdict != "reject" or claim.seconds is None):

@@ -1,7 +1,7 @@
 """The critic as a way to choose among a task's patches, and whether its confidence can be trusted."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import fsum
 
@@ -53,9 +53,11 @@ def picks_of(trials: Iterable[Trial]) -> Picks | None:
     tasks = [candidates for candidates in by_task.values() if len(candidates) > 1]
     if not any(trial.judged for candidates in tasks for trial in candidates):
         return None
-    ranked = [[(_rank(trial), trial.resolved) for trial in candidates] for candidates in tasks]
-    random, by_verdict, critic = ([_top(each, parts) for each in ranked] for parts in (0, 1, 2))
-    best = [float(any(trial.resolved for trial in candidates)) for candidates in tasks]
+    best_verdicts = [_top(candidates, _verdict_rank) for candidates in tasks]
+    random = [_passing(candidates) for candidates in tasks]
+    by_verdict = [_passing(tied) for tied in best_verdicts]
+    critic = [_passing(_top(tied, _confidence)) for tied in best_verdicts]
+    best = [float(share > 0) for share in random]
 
     def rate(scores: Sequence[float]) -> Estimate:
         return estimate((score, 1) for score in scores)
@@ -98,18 +100,23 @@ def calibration_of(trials: Iterable[Trial]) -> Calibration | None:
     )
 
 
-def _rank(trial: Trial) -> tuple[float, float]:
-    if not trial.claims:
-        return -1, 0
-    claim = trial.claims[trial.submitted]
-    return _VERDICTS.index(claim.verdict), _NO_CONFIDENCE if claim.confidence is None else claim.confidence
+def _verdict_rank(trial: Trial) -> float:
+    return _VERDICTS.index(trial.claims[trial.submitted].verdict) if trial.claims else -1
 
 
-def _top(candidates: Sequence[tuple[tuple[float, float], bool]], parts: int) -> float:
-    """The share that passes among those tied for the best rank, going by the first `parts` of a rank."""
-    best = max(rank[:parts] for rank, _ in candidates)
-    tied = [passes for rank, passes in candidates if rank[:parts] == best]
-    return sum(tied) / len(tied)
+def _confidence(trial: Trial) -> float:
+    stated = trial.claims[trial.submitted].confidence if trial.claims else None
+    return _NO_CONFIDENCE if stated is None else stated
+
+
+def _top(candidates: Sequence[Trial], rank: Callable[[Trial], float]) -> list[Trial]:
+    """Those that are tied for the best rank."""
+    tied = grouped(candidates, rank)
+    return tied[max(tied)]
+
+
+def _passing(candidates: Sequence[Trial]) -> float:
+    return len([trial for trial in candidates if trial.resolved]) / len(candidates)
 
 
 def _bin(number: int, claims: Sequence[tuple[str, float, bool]]) -> ConfidenceBin:

@@ -111,8 +111,9 @@ def rates_of(trials: Sequence[Trial], can_gain: bool) -> Rates:
 
 
 def about_change(name: str, change: Estimate) -> list[str]:
-    spans_zero = change.low is not None and change.high is not None and change.low <= 0 <= change.high
-    return [f"The {name} cannot be told from zero: its interval spans zero."] * spans_zero
+    if change.low is not None and change.high is not None and change.low <= 0 <= change.high:
+        return [f"The {name} cannot be told from zero: its interval spans zero."]
+    return []
 
 
 def share(part: float, whole: int) -> float | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from sys import intern
@@ -54,6 +54,7 @@ TAGS = {
     "unstated": "is tested on something unstated",
 }
 NO_LABEL = "(none)"
+_SWEBENCH_ID = re.compile(r"([\w.-]+)__([\w.-]+)-\d+")
 
 
 class Claim(NamedTuple):
@@ -88,6 +89,9 @@ class Trial(NamedTuple):
     reason: str | None
     detail: str | None
     tags: frozenset[str]
+    scored: bool
+    resolved: bool
+    first_resolved: bool
     cost_usd: float | None
     seconds: float | None
     replies: int
@@ -108,18 +112,6 @@ class Trial(NamedTuple):
     run: Path | None
 
     @property
-    def scored(self) -> bool:
-        return "scored" in self.tags
-
-    @property
-    def resolved(self) -> bool:
-        return self.outcome == "resolved"
-
-    @property
-    def first_resolved(self) -> bool:
-        return "first_passes" in self.tags
-
-    @property
     def judged(self) -> bool:
         return any(claim.verdict != "none" for claim in self.claims)
 
@@ -132,6 +124,7 @@ class Trial(NamedTuple):
 def trial_of(result: Result, run: Path | None = None) -> Trial:
     claims = tuple(map(_claim_of, result.claims))
     actor, critic = result.actor_usage, result.critic_usage
+    tags = _tags(result)
     return Trial(
         task=intern(result.instance_id),
         model=result.model,
@@ -142,10 +135,13 @@ def trial_of(result: Result, run: Path | None = None) -> Trial:
         outcome=result.outcome,
         reason=result.reason,
         detail=result.detail,
-        tags=_shared(tuple(_tags(result, claims))),
+        tags=tags,
+        scored="scored" in tags,
+        resolved="resolved" in tags,
+        first_resolved="first_passes" in tags,
         cost_usd=result.cost_usd,
         seconds=result.seconds,
-        replies=sum(usage.replies for usage in (actor, critic) if usage),
+        replies=(actor.replies if actor else 0) + (critic.replies if critic else 0),
         claims=claims,
         submitted=len(claims) - 1 if result.submitted is None else result.submitted,
         patch_resolved=result.patch_resolved,
@@ -171,45 +167,54 @@ def _claim_of(c: ClaimResult) -> Claim:
 
 def _repo_in(instance_id: str) -> str | None:
     """Results of format 1 name no repository, but SWE-bench's ids do: `owner__name-123`."""
-    match = re.fullmatch(r"([\w.-]+)__([\w.-]+)-\d+", instance_id) if len(instance_id) < 200 else None
+    match = _SWEBENCH_ID.fullmatch(instance_id) if len(instance_id) < 200 else None
     return intern(f"{match[1]}/{match[2]}") if match else None
 
 
-def _tags(result: Result, claims: tuple[Claim, ...]) -> Iterator[str]:
-    yield result.outcome
+def _tags(result: Result) -> frozenset[str]:
     if result.outcome in ("excluded", "error"):
-        yield reason_tag(result.outcome, result.reason)
-        return
-    resolved = result.outcome == "resolved"
+        return _shared((result.outcome, reason_tag(result.outcome, result.reason)))
+    claims, resolved = result.claims, result.outcome == "resolved"
     # With no claim a trial is unresolved. A file that says otherwise has left its claims out,
     # and that must not be read as a gain.
     first = claims[0].resolved if claims else resolved
-    unpredicted = result.reason == NO_PREDICTION
-    holding = {
-        "scored": True,
-        "first_passes": first,
-        "rescued": resolved and not first,
-        "lost": first and not resolved,
-        "no_prediction": unpredicted,
-        "no_claim": not (claims or resolved or unpredicted),
-        "patch_differs": result.patch_resolved not in (None, resolved),
-        "passes_without_reset": result.passes_without_reset,
-        "earlier_grade": any(claim.earlier_grade for claim in result.claims),
-        "unrecorded": bool(result.unrecorded) and not (resolved and first),
-        "reached_hosts": bool(result.hosts),
-        "unstated": bool(result.unstated),
-    }
-    yield from (tag for tag, holds in holding.items() if holds)
-    if claims and claims[0].verdict == "none":
-        yield "unjudged"
-    elif claims:
-        yield "passing_judged" if first else "failing_judged"
+    tags = ["scored", result.outcome]
+    if first:
+        tags.append("first_passes")
+    if first != resolved:
+        tags.append("lost" if first else "rescued")
+    if result.reason == NO_PREDICTION:
+        tags.append("no_prediction")
+    elif not (claims or resolved):
+        tags.append("no_claim")
+    if result.patch_resolved not in (None, resolved):
+        tags.append("patch_differs")
+    if result.passes_without_reset:
+        tags.append("passes_without_reset")
+    if result.unrecorded and not (resolved and first):
+        tags.append("unrecorded")
+    if result.hosts:
+        tags.append("reached_hosts")
+    if result.unstated:
+        tags.append("unstated")
     for place, claim in enumerate(claims):
-        if mistake := claim.mistake:
-            yield from (f"any_{mistake}", mistake) if place == 0 else (f"any_{mistake}",)
-        if mistake == "false_reject":
-            audit = claim.audit or "unaudited"
-            yield from (audit, f"first_{audit}") if place == 0 else (audit,)
+        tags += _claim_tags(place == 0, claim.verdict, claim.resolved, claim.audit)
+        if claim.earlier_grade:
+            tags.append("earlier_grade")
+    return _shared(tuple(tags))
+
+
+@cache
+def _claim_tags(is_first: bool, verdict: VerdictName, resolved: bool, audit: Audit | None) -> tuple[str, ...]:
+    in_any_round = []
+    at_first = ["unjudged" if verdict == "none" else "passing_judged" if resolved else "failing_judged"]
+    if mistake := _MISTAKES.get((verdict, resolved)):
+        in_any_round.append(f"any_{mistake}")
+        at_first.append(mistake)
+    if mistake == "false_reject":
+        in_any_round.append(audit or "unaudited")
+        at_first.append(f"first_{audit or 'unaudited'}")
+    return (*in_any_round, *at_first) if is_first else tuple(in_any_round)
 
 
 def reason_tag(outcome: str, reason: str | None) -> str:
