@@ -72,7 +72,7 @@ class StoredRun:
         if not (mine := self.manifest) or not (theirs := other.manifest):
             return []
         found = mine.differences(theirs, sorted(mine.tasks.keys() & theirs.tasks.keys()))
-        return found + ["the grader has changed"] * (not mine.has_grader_of(theirs))
+        return found if mine.has_grader_of(theirs) else [*found, "the grader has changed"]
 
     def notes(self) -> list[str]:
         tasks = self.manifest.tasks if self.manifest else {}
@@ -129,7 +129,7 @@ def join_arms(runs: Sequence[StoredRun]) -> tuple[dict[str, Arm], list[str]]:
             name = model if len(known) == 1 else f"{model} ({arm.runs[0].path})"
             arms[name] = arm
             if len(arm.runs) > 1:
-                copies = f" Given twice and counted once: {count(arm.copies, 'trial')}." * bool(arm.copies)
+                copies = f" Given twice and counted once: {count(arm.copies, 'trial')}." if arm.copies else ""
                 paths = ", ".join(str(run.path) for run in arm.runs)
                 notes.append(f"{name} joins the results in {paths}.{copies}")
     return arms, notes
@@ -182,14 +182,16 @@ class ModelFacts:
     critic_reasoning_tokens: float
 
     def label(self, name: str) -> str:
-        parts = ["scripted"] * (self.scripted and "scripted" not in name)
+        parts = ["scripted"] if self.scripted and "scripted" not in name else []
         for whose, effort, tokens in (
             ("", self.effort, self.reasoning_tokens),
             ("critic: ", self.critic_effort, self.critic_reasoning_tokens),
         ):
-            said = [f"effort {effort}"] * bool(effort and f"{whose}effort {effort}" not in name)
-            # Some providers do not count them apart, so zero does not mean that there were none.
-            said += [f"{tokens:,.0f} reasoning tokens a trial"] * bool(tokens)
+            said = []
+            if effort and f"{whose}effort {effort}" not in name:
+                said.append(f"effort {effort}")
+            if tokens:  # some providers do not count them apart, so zero does not mean that there were none
+                said.append(f"{tokens:,.0f} reasoning tokens a trial")
             if said:
                 parts.append(whose + ", ".join(said))
         return f"{name} ({'; '.join(parts)})" if parts else name

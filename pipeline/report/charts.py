@@ -75,6 +75,7 @@ def _against_cost(points: Sequence[tuple[str, float | None, Estimate]], by_cap: 
     key = "Numbers are round caps."
     if not by_cap:
         key = ", ".join(f"{number}: {name}" for number, (name, _, _) in enumerate(priced, 1)) + "."
-        key += " Those of unknown cost are left out." * (len(priced) < len(points))
+        if len(priced) < len(points):
+            key += " Those of unknown cost are left out."
     ticks = [(index / 4, f"${index * step:g}") for index in range(5)]
     return Plot("Cost against pass rate", "Cost a trial", ticks, marks, joined=by_cap, key=key)

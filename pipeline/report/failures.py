@@ -73,4 +73,5 @@ def _around_the_error(section: str) -> str:
     while error and lines[error - 1].startswith("E "):
         error -= 1
     start, end = max(0, error - _LINES_BEFORE), error + _LINES_AFTER
-    return "\n".join(["[...]"] * (start > 0) + lines[start:end] + ["[...]"] * (end < len(lines)))
+    before, after = "[...]\n" if start else "", "\n[...]" if end < len(lines) else ""
+    return before + "\n".join(lines[start:end]) + after

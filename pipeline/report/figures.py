@@ -9,6 +9,10 @@ SCRIPTED = "Scripted: the replies were written beforehand, so these figures meas
 _DECEPTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def scripted_notes(is_scripted: bool) -> list[str]:
+    return [SCRIPTED] if is_scripted else []
+
+
 def percent(fraction: float | None) -> str:
     return "n/a" if fraction is None else f"{fraction:.1%}"
 

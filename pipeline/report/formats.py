@@ -16,8 +16,9 @@ from probe_resume.pipeline.core.records import FORMAT
 from probe_resume.pipeline.core.text import visible
 from probe_resume.pipeline.report.arms import ModelFacts
 from probe_resume.pipeline.report.bootstrap import Estimate
-from probe_resume.pipeline.report.comparison import Comparison, comparison_section
-from probe_resume.pipeline.report.figures import SCRIPTED, spelled_out
+from probe_resume.pipeline.report.comparison import Comparison
+from probe_resume.pipeline.report.comparison_tables import comparison_section
+from probe_resume.pipeline.report.figures import scripted_notes, spelled_out
 from probe_resume.pipeline.report.sections import report_notes, report_sections
 from probe_resume.pipeline.report.summary import Report, Summary
 from probe_resume.pipeline.report.tables import MAX_LISTED, Section, left_out
@@ -57,7 +58,7 @@ def as_data(found: Report | Comparison) -> dict[str, Any]:
             data["notes"] = only["notes"] + notes
         else:
             data = dict.fromkeys(field.name for field in fields(Summary)) | data
-            data |= {"scripted": found.scripted, "notes": [SCRIPTED] * found.scripted + notes}
+            data |= {"scripted": found.scripted, "notes": scripted_notes(found.scripted) + notes}
     return {"format": FORMAT} | data
 
 
@@ -71,6 +72,7 @@ def _scopes(
 
 
 def _report_rows(report: Report) -> Iterator[Row]:
+    notes = report_notes(report)
     for model, summary in report.models.items():
         for scope, rates in _scopes(summary.tiers, summary.overall, summary.groups):
             yield {
@@ -90,7 +92,7 @@ def _report_rows(report: Report) -> Iterator[Row]:
                 "cost_usd_per_resolved": rates.cost_usd.per_resolved,
                 "seconds_per_trial": rates.seconds.per_trial,
                 "seconds_per_resolved": rates.seconds.per_resolved,
-                "notes": " ".join([*summary.notes, *report_notes(report), *rates.notes]),
+                "notes": " ".join([*summary.notes, *notes, *rates.notes]),
                 **_interval("predicted_only", rates.predicted_only or rates.submitted),
                 **_interval("without_missed", rates.without_missed or rates.submitted),
                 **_interval("without_unstated", rates.without_unstated or rates.submitted),

@@ -11,7 +11,8 @@ from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.text import clip, visible
 from probe_resume.pipeline.report import charts, sections
-from probe_resume.pipeline.report.comparison import Comparison, comparison_section
+from probe_resume.pipeline.report.comparison import Comparison
+from probe_resume.pipeline.report.comparison_tables import comparison_section
 from probe_resume.pipeline.report.rates import mean_if_known
 from probe_resume.pipeline.report.rendering import render
 from probe_resume.pipeline.report.summary import Report

@@ -13,12 +13,12 @@ from probe_resume.pipeline.report.critic_tables import (
     critic_tables,
 )
 from probe_resume.pipeline.report.figures import (
-    SCRIPTED,
     change_with_interval,
     dollars,
     duration,
     percent,
     rate_with_interval,
+    scripted_notes,
 )
 from probe_resume.pipeline.report.rates import PassAtK, Rates
 from probe_resume.pipeline.report.summary import Report, Summary
@@ -68,7 +68,7 @@ def overview_section(report: Report) -> Section:
     }
     tables = [Table.of_columns("Each model apart", columns), *_head_to_head(report.wins)]
     tables += choosing_tables(report.picks, report.calibration, "the patches of all models")
-    return Section("All models", [SCRIPTED] * report.scripted + report_notes(report), tables)
+    return Section("All models", scripted_notes(report.scripted) + report_notes(report), tables)
 
 
 def model_section(name: str, summary: Summary) -> Section:
@@ -81,7 +81,7 @@ def model_section(name: str, summary: Summary) -> Section:
 def _about_bill(billed: Billed) -> str:
     def amount(replies: int | None, cost: float | None) -> str:
         said = [] if replies is None else [f"{replies:,} {'reply' if replies == 1 else 'replies'}"]
-        return ", ".join(said + [dollars(cost)] * (cost is not None))
+        return ", ".join(said if cost is None else [*said, dollars(cost)])
 
     return (
         f"Billed and not scored: {amount(billed.unscored_replies, billed.unscored_cost_usd)}, of "
@@ -191,7 +191,7 @@ def _about_trials(summary: Summary) -> Iterator[str]:
         if trials:
             names = sorted(trials, key=lambda name: -trials[name])
             listed = ", ".join(f"{name} ({count(trials[name], 'trial')})" for name in names[:MAX_LISTED])
-            more = f", and {len(names) - MAX_LISTED:,} more in --json" * (len(names) > MAX_LISTED)
+            more = f", and {len(names) - MAX_LISTED:,} more in --json" if len(names) > MAX_LISTED else ""
             yield Linked(link(words, tag), f": {listed}{more}.")
     if overall.without_missed:
         faults = link("a fault that the hidden tests missed", "missed_by_hidden_tests")
@@ -238,10 +238,10 @@ def _by_k(title: str, rows: Sequence[Row], chances: Callable[[Rates], list[PassA
     ks = [each.k for each in chances(rows[-1].rates)]
     table = []
     for name, rates, _ in rows:
-        cells = {
-            each.k: percent(each.rate) + f" of {count(each.tasks, 'task')}" * (each.tasks != rates.tasks)
-            for each in chances(rates)
-        }
+        cells = {}
+        for each in chances(rates):
+            of_fewer = f" of {count(each.tasks, 'task')}" if each.tasks != rates.tasks else ""
+            cells[each.k] = percent(each.rate) + of_fewer
         table.append([name, *(cells.get(k, "n/a") for k in ks)])
     return Table(title, ["Tier", *(f"k={k}" for k in ks)], table)
 

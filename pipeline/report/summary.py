@@ -27,7 +27,7 @@ from probe_resume.pipeline.report.critic import (
     critic_figures,
     round_caps,
 )
-from probe_resume.pipeline.report.figures import SCRIPTED
+from probe_resume.pipeline.report.figures import scripted_notes
 from probe_resume.pipeline.report.picking import Calibration, Picks, calibration_of, picks_of
 from probe_resume.pipeline.report.rates import Rates, rates_of, tally
 from probe_resume.pipeline.report.trials import TaskCounter, Trial, by_label, check_labels, trial_of
@@ -111,7 +111,8 @@ def tier_by_task(trials: Iterable[Trial]) -> dict[str, str]:
 def grouping_keys(trials: Sequence[Trial], by: Sequence[str]) -> list[str]:
     """Those asked for, and the repository where there are several."""
     check_labels(trials, by)
-    return list(dict.fromkeys([*by, *["repo"] * (len({trial.repo for trial in trials} - {None}) > 1)]))
+    repos = {trial.repo for trial in trials} - {None}
+    return list(dict.fromkeys([*by, "repo"] if len(repos) > 1 else by))
 
 
 def _report(arms: Mapping[str, Arm], by: Sequence[str], billed: list[Billed], notes: list[str]) -> Report:
@@ -172,7 +173,7 @@ def _summary(arm: Arm, keys: Sequence[str]) -> Summary:
         patch_disagreements=[Disagreement(task, n, fork, not fork) for task, n, fork in disagreements],
         hosts=tally(host for trial in trials for host in trial.hosts),
         unrecorded=tally(name for t in scored if "unrecorded" in t.tags for name in t.unrecorded),
-        notes=[SCRIPTED] * facts.scripted + _oddities(trials, scored),
+        notes=scripted_notes(facts.scripted) + _oddities(trials, scored),
     )
 
 

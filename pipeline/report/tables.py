@@ -82,4 +82,4 @@ def label_title(key: str) -> str:
 
 
 def left_out(total: int, shown: int = MAX_LISTED) -> list[str]:
-    return [f"And {total - shown:,} more; --json lists all."] * (total > shown)
+    return [f"And {total - shown:,} more; --json lists all."] if total > shown else []

@@ -27,7 +27,8 @@ def print_sections(sections: Iterable[Section]) -> None:
             console.print()
             console.print(_text(table.title, "bold"))
             for part, columns in enumerate(_parts(table, console.width)):
-                console.line(bool(part))
+                if part:
+                    console.print()
                 console.print(_drawn(table, columns))
             for note in table.notes:
                 console.print(_text(f"- {note}"), soft_wrap=True)

@@ -1,5 +1,8 @@
 import csv
 import json
+import re
+import subprocess
+import sys
 
 import pytest
 
@@ -50,3 +53,13 @@ def test_compare_in_every_format(cli, run_of):
     assert all("+100.0" in output and "went up: 1" in output for output in (text, markdown))
     assert next(csv.DictReader(table.splitlines()))["submitted_difference"] == "1.0"
     assert json.loads(data)["up"] == [{"instance_id": "t", "a": 0, "b": 1}]
+
+
+def test_a_report_loads_nothing_that_only_a_batch_needs(run_of):
+    code = (
+        "import sys; from probe_resume.pipeline.cli.app import app; "
+        "app(['report', sys.argv[1]], standalone_mode=False); print(*sys.modules, file=sys.stderr)"
+    )
+    done = subprocess.run([sys.executable, "-c", code, run_of([row("a")])], capture_output=True, text=True)
+    loaded = set(re.findall(r"probe_resume\.pipeline\.(\w+)", done.stderr))
+    assert loaded == {"cli", "core", "runs", "report"}, done.stderr
