@@ -63,7 +63,8 @@ class _CommandsOnDemand(Mapping[str, Any]):
 
 class _Group(TyperGroup):
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings | {"commands": _CommandsOnDemand()})
+        settings["commands"] = _CommandsOnDemand()
+        super().__init__(**settings)
 
     def list_commands(self, ctx: object) -> list[str]:
         return list(COMMANDS)
