@@ -2,14 +2,18 @@
 
 import json
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 from typer.main import get_command
 
 import probe_resume
+from probe_resume.pipeline.agents.command_line.spec import AgentSpec
 from probe_resume.pipeline.batch.options import RunOptions
 from probe_resume.pipeline.cli.app import app
+from probe_resume.pipeline.report.rates import Rates
+from probe_resume.pipeline.report.summary import Summary
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -70,6 +74,29 @@ def test_the_reference_lists_the_fields_of_a_result():
     probe_resume.Result.model_validate(example)
     others = {name for first, *_ in rows(text) for name in names(first)}
     assert example.keys() | others == probe_resume.Result.model_fields.keys()
+
+
+def test_the_reference_lists_the_fields_of_a_report():
+    tables = section("reference.md", "The report as JSON").split("\n\n")
+    listed = [{name for first, _ in rows(x) for name in names(first)} for x in tables if rows(x)]
+    assert listed == [{field.name for field in fields(each)} for each in (Summary, Rates)]
+
+
+def test_the_manual_lists_the_keys_of_an_agents_file():
+    listed = rows(section("command-line-agents.md", "Describing an agent"))
+    keys = {name for first, _ in listed if "$" not in first for name in names(first)}
+    assert keys == AgentSpec.model_fields.keys()
+
+
+def test_the_defaults_in_the_manual_are_the_real_ones():
+    limits = [(option, default) for option, _, default in rows(section("method.md", "Limits"))]
+    caps = [
+        (option, default) for option, default, _ in rows(section("backends.md", "What every backend gives"))
+    ]
+    for options, default in limits + caps:
+        for flag in names(options) - {"--time-limit"}:  # which a task may set
+            real = RunOptions.model_fields[flag.removeprefix("--").replace("-", "_")].default
+            assert default.strip() == ("None" if real is None else f"{real:,g}"), flag
 
 
 def test_the_files_in_the_reference_are_those_of_a_run_folder():
