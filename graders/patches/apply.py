@@ -17,7 +17,11 @@ from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Snapshot, TooLarge
 
 MAX_PATCH_BYTES = 64 * 2**20
-_OUR_FAULT = re.compile("No space left|quota exceeded|Input/output error|Too many open files")
+# Git ends its message with the system's error. Before that come names, which the patch chose.
+_OUR_FAULT = re.compile(
+    ": (?:No space left on device|(?:Disk q|Q)uota exceeded"
+    "|Input/output error|Too many open files(?: in system)?)$"
+)
 
 
 @dataclass(frozen=True)

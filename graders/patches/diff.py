@@ -33,6 +33,8 @@ def diff_states(initial: Snapshot, state: Snapshot) -> bytes:
     if not names:
         return b""
     with scratch_repository() as repo:
+        with (repo / ".git/config").open("a") as config:  # or newer gits refuse names such as git~1
+            config.write("[core]\nprotectNTFS = false\n")
         names -= _ignored(repo, root, names, initial, state)
         with tempfile.TemporaryFile() as stream, (repo / ".git/info/attributes").open("wb") as attributes:
             stream.write(_COMMIT % b"new")
@@ -82,8 +84,8 @@ def _read(snapshot: Snapshot, root: str, names: Iterable[str]) -> Iterator[tuple
 
 
 def _add(stream: IO[bytes], attributes: IO[bytes], name: str, entry: Entry) -> None:
-    if entry.kind == "folder":
-        return
+    if entry.kind == "folder" or (entry.kind == "link" and ".gitmodules" in name.lower().split("/")):
+        return  # git holds neither
     mode = b"120000" if entry.kind == "link" else b"100755" if entry.mode & 0o100 else b"100644"
     stream.write(b"M %s inline %s\ndata %d\n%s\n" % (mode, _quoted(name), len(entry.data), entry.data))
     try:

@@ -235,6 +235,12 @@ def test_a_path_that_leaves_the_repository_is_refused(name):
         apply_patch(patch, Stored({"link": Entry(b"/etc", kind="link")}))
 
 
+def test_a_files_name_cannot_pass_for_a_fault_of_the_machine():
+    patch = b"--- a/No space left on device\n+++ b/No space left on device\n@@ -1 +1 @@\n-a\n+b\n"
+    with pytest.raises(BadPatch, match="No such file"):
+        apply_patch(patch, Stored({}))
+
+
 @pytest.mark.parametrize(("patch", "reason"), [(b" \n", "empty_patch"), (b"I fixed it.", "bad_patch")])
 def test_an_unusable_patch_is_unresolved(patch, reason, grader):
     grade = grader.grade_patch(patch).grade
@@ -259,3 +265,9 @@ def test_a_states_diff_rebuilds_it(grader, state_after):
         for x, entry in files.items()
     )
     assert (files["/testbed/setup.cfg"], files["/testbed/shop.py"].mode) == (None, 0o755)
+
+
+@pytest.mark.parametrize("work", ["ln -s shop.py .gitmodules", "touch git~1 '.git ' 'a\\.git'"])
+def test_a_name_that_git_refuses_does_not_stop_the_diff(grader, state_after, work):
+    """Newer versions of git fast-import refuse them."""
+    assert b"+++ b/mine" in grader.diff(state_after(grader.initial, f"echo a >mine; {work}"))
