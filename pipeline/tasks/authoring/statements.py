@@ -188,7 +188,7 @@ def _issue(place: str, row: Row) -> _Issue:
     commit = str(commit.get("oid", "") if isinstance(commit, dict) else commit).strip().lower()
     # A data frame saves 12 as 12.0 if its column has a gap.
     number = str(first("number", "iid")).strip().lstrip("#").removesuffix(".0")
-    if number and not number.isdecimal():
+    if number and not (number.isascii() and number.isdecimal()):
         raise InputError(f"{place}: `number` is {number!r:.60}, not a whole number")
     body = str(first("body", "description"))
     text = _NOT_FOR_AGENTS.sub("", f"{first('title')}\n\n{body}".replace("\r\n", "\n")).strip()
