@@ -113,6 +113,8 @@ def may_be_disturbed(grade: Grade, log: str) -> bool:
     """Did the tests go missing, die, hang or find no file? The machine can cause that as well as a patch."""
     if grade.resolved or grade.reason == "tampered":
         return False
+    if grade.reason == "no_reward":
+        return True
     statuses = grade.fail_to_pass | grade.pass_to_pass
     # With no listed ids, only a runner's report shows that the tests ran.
     ran = all(statuses.get(x) != "missing" for x in grade.failures) and (grade.failures or _Log(log).reports)

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.graders.candidate import Candidate, stack
-from probe_resume.graders.evidence import failed_download, network_line, quoting, telling_line
+from probe_resume.graders.evidence import failed_download, network_line, quoting
 from probe_resume.graders.future_tests import checkouts_in
 from probe_resume.graders.grader import Graded, unresolved
 from probe_resume.graders.hidden_tests import HiddenTests, Run
@@ -28,14 +28,9 @@ _JSON, _TEXT = f"{LOGS}/reward.json", f"{LOGS}/reward.txt"
 _TEST_LOG = f"{LOGS}/test-stdout.txt"
 _SOLUTION_LOG = "/logs/agent/oracle.txt"
 _MAX_LOG_BYTES = 16 * 2**20
+_SHELL_SCRIPT = re.compile(r"\.sh$")
 _CRASH_REWARD = -1
 _TRAP_THAT_MARKS_A_CRASH = re.compile(rb"^\s*trap\b.* -1 *>", re.M)
-
-
-class _Crash(HarnessFault):
-    def __init__(self, graded: Graded) -> None:
-        super().__init__(quoting(f"There is no verdict. {graded.grade.detail}", graded.log, ()))
-        self.graded = graded
 
 
 class HarborGrader(ResettingGrader):
@@ -49,6 +44,7 @@ class HarborGrader(ResettingGrader):
         # Elsewhere a negative reward may be a penalty.
         self._marks_crashes = bool(key.separate or _TRAP_THAT_MARKS_A_CRASH.search(script))
         self._fix: Files | None = None
+        self._verifier_has_worked = False  # as seen without validation
         if not key.fixes_repository:
             self.verifier_words = set(re.findall(r"[\w.+-]+", script.decode(errors="replace")))
         self._own_reference = cache(lambda: self.guarded(self.run_reference))
@@ -64,20 +60,18 @@ class HarborGrader(ResettingGrader):
 
     def hidden_files(self) -> Files:
         """The verifier puts them in itself."""
-        files = stack(*(each.files(self.base) for each in self._checkouts))
+        if files := stack(*(each.files(self.base) for each in self._checkouts)):
+            return files
         with suppress(Ungradable):
-            return files or self.key_files(self._harbor.test_patch or b"", "test patch")
-        return files
+            return self.key_files(self._harbor.test_patch or b"", "test patch")
+        return {}
 
     def tests(self) -> HiddenTests:
         key = self._harbor
         collect = () if key.separate else key.collect  # they may fail, as in Harbor
         setup = tuple(f"timeout -s KILL {x.timeout:g} /bin/bash -c {shlex.quote(x.command)}" for x in collect)
         script = Script(setup, _command("/tests/test.sh", key.verifier_env, _TEST_LOG))
-        started, code = (
-            b"\n".join(data for name, data in key.tests.items() if kind.search(name)).decode(errors="replace")
-            for kind in (re.compile(r"\.sh$"), CODE)
-        )
+        started, code = _joined(key.tests, _SHELL_SCRIPT), _joined(key.tests, CODE)
         timeout = (key.timeout or self.timeout) + sum(each.timeout for each in collect)
         return HiddenTests(script, self._verifier_files, timeout, False, started, code)
 
@@ -92,10 +86,7 @@ class HarborGrader(ResettingGrader):
         graded = _rewarded(run.sandbox, run.done.exit_code, log)
         if not (self._marks_crashes and graded.grade.reward == _CRASH_REWARD):
             return graded
-        crashed = unresolved("no_reward", f"The verifier crashed, and wrote the reward {_CRASH_REWARD}.", log)
-        if is_reference:
-            return crashed
-        raise _Crash(crashed)
+        return unresolved("no_reward", f"The verifier crashed, and wrote the reward {_CRASH_REWARD}.", log)
 
     def fix_files(self) -> Files:
         if self._fix is None:
@@ -120,14 +111,7 @@ class HarborGrader(ResettingGrader):
 
     def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
         """There is no telling when a verifier's first test starts, so `limit` is not used."""
-        try:
-            graded = super().run_tests(self.submitted(candidate), reference, None)
-        except _Crash as crash:
-            if reference is None:
-                self._require_working_verifier()
-            if candidate.state or candidate.files:
-                raise
-            return crash.graded  # validation asks only that the untouched start does not pass
+        graded = super().run_tests(self.submitted(candidate), reference, None)
         lost = candidate.state.lost_processes if candidate.state else ()
         if graded.grade.resolved:
             return graded
@@ -169,7 +153,7 @@ class HarborGrader(ResettingGrader):
             raise Ungradable("reference_fails", _for_want_of(running, forked=not state.lost_processes))
         graded = Graded(graded.grade, log + graded.log)
         if graded.grade.reason == "no_reward":
-            _require_reward(graded, "the reference solution")
+            self._require_reward(graded, "the reference solution")
         return graded
 
     def _solved_state(self) -> Snapshot:
@@ -208,9 +192,20 @@ class HarborGrader(ResettingGrader):
     def _require_working_verifier(self) -> None:
         """A missing reward is the agent's doing only if a state that it never touched gets one."""
         if self.has_reference:
-            _require_reward(self._own_reference(), "the reference solution")
+            self._require_reward(self._own_reference(), "the reference solution")
         else:
-            _require_reward(self._graded_start(), "the untouched start")
+            self._require_reward(self._graded_start(), "the untouched start")
+        self._verifier_has_worked = True
+
+    def _require_reward(self, graded: Graded, state: str) -> None:
+        if graded.grade.reward is not None:
+            return
+        detail, log = f"There is no reward even for {state}. {graded.grade.detail}", graded.log
+        if self._verifier_has_worked:
+            raise HarnessFault(quoting(f"The verifier worked earlier, but fails now. {detail}", log, ()))
+        if line := network_line(log, ()):
+            raise Ungradable("network", f"{detail} Log: {line}", log)
+        raise Ungradable("invalid_task", quoting(detail, log, ()), log)
 
 
 def _rewarded(sandbox: Sandbox, status: int, log: str) -> Graded:
@@ -229,14 +224,8 @@ def _rewarded(sandbox: Sandbox, status: int, log: str) -> Graded:
     return unresolved("no_reward", f"The verifier exited with {status} and {problem}.", log)
 
 
-def _require_reward(graded: Graded, state: str) -> None:
-    if graded.grade.reward is None:
-        detail = f"There is no reward even for {state}. {graded.grade.detail}"
-        offline = network_line(graded.log, ())
-        line = offline or telling_line(graded.log, ())
-        raise Ungradable(
-            "network" if offline else "invalid_task", detail + (f" Log: {line}" if line else ""), graded.log
-        )
+def _joined(files: Mapping[str, bytes], names: re.Pattern[str]) -> str:
+    return b"\n".join(data for name, data in files.items() if names.search(name)).decode(errors="replace")
 
 
 def _folder(place: str, files: Mapping[str, bytes]) -> dict[str, Entry | None]:

@@ -11,8 +11,8 @@ from functools import cache, cached_property
 from os import fsencode
 
 from probe_resume.graders.answer_key import HarborVerifier
-from probe_resume.graders.candidate import Candidate
-from probe_resume.graders.grader import Graded
+from probe_resume.graders.candidate import Candidate, stack
+from probe_resume.graders.grader import Graded, unresolved
 from probe_resume.graders.harbor.artifacts import (
     ARTIFACTS,
     LISTING,
@@ -111,7 +111,10 @@ class SeparateGrader(HarborGrader):
 
     def judge(self, run: Run, log: str, reference: Grade | None, *, is_reference: bool) -> Graded:
         if dict(run.sandbox.read([_UNAPPLY_SCRIPT])) and run.done.exit_code:
-            raise HarnessFault(f"The patch could not be handed to the verifier: {run.done.output[-300:]}")
+            detail = f"The patch could not be handed to the verifier: {run.done.output[-300:]}"
+            if is_reference:
+                raise HarnessFault(detail)
+            return unresolved("no_reward", detail, log)  # its own .gitattributes can make git refuse
         graded = super().judge(run, log, reference, is_reference=is_reference)
         if not (found := self._patch_in(run.before.files)):
             return graded
@@ -189,8 +192,8 @@ class SeparateGrader(HarborGrader):
 
 
 def _names_in(start: Snapshot, files: Files) -> bytes:
-    """For git, which takes no folder."""
-    root = f"{start.workdir.rstrip('/')}/"
+    """For git, which takes no folder, and nothing below one that has become a link."""
+    root, files = f"{start.workdir.rstrip('/')}/", stack(files)
     paths = (x for x, entry in files.items() if x.startswith(root) and not (entry and entry.kind == "folder"))
     return b"".join(fsencode(path.removeprefix(root)) + b"\0" for path in paths)
 

@@ -108,15 +108,57 @@ def test_the_reset_sees_into_the_patch(by_patch, after):
 
 
 @pytest.mark.slow
-def test_a_crash_is_never_the_agents_failure(initial, after, tmp_path):
+def test_a_crash_counts_against_a_claim_only_if_the_verifier_works_without_it(initial, after, tmp_path):
     judge = grader(initial, f"cat /score >{REWARD} || echo -1 >{REWARD}", ["/score"], "echo 1 >/score")
     assert exclusion(judge, tmp_path) is None
-    with pytest.raises(HarnessFault, match="The verifier crashed"):
-        after(MEND, judge)
+    grade = after(MEND, judge).grade
+    assert (grade.resolved, grade.reason, grade.reward) == (False, "no_reward", None)
+    assert "The verifier crashed" in grade.detail
     always = grader(initial, f"echo -1 >{REWARD}")
     assert exclusion(always, tmp_path).reason == "invalid_task"
     with pytest.raises(Ungradable, match="even for the reference"):
         after(MEND, always)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("failure", "repeats"), [(f"echo -1 >{REWARD}", 0), ("true", 1)])
+def test_a_verifier_that_the_machine_breaks_fails_no_claim(
+    initial, after, tmp_path, monkeypatch, failure, repeats
+):
+    # The report makes it look as if the tests ran undisturbed.
+    test = f"if [ -e /broken ]; then echo 'FAILED a.py::test_a'; {failure}; else echo 1 >{REWARD}; fi"
+    judge, broken_runs = grader(initial, f"grep -q '[*]' /testbed/shop.py || exit\n{test}", ["."]), []
+    assert exclusion(judge, tmp_path, repeats) is None
+    assert after(MEND, judge).grade.resolved
+
+    def connect(sandbox, connect=judge.downloads.connect_verifier):
+        if broken_runs:
+            sandbox.shell.run(f"touch {broken_runs.pop()}", 60)
+        return connect(sandbox)
+
+    monkeypatch.setattr(judge.downloads, "connect_verifier", connect)
+    broken_runs[:] = ["/broken"]
+    assert after(MEND, judge).grade.resolved
+    broken_runs[:] = ["/broken"] * 9
+    with pytest.raises(HarnessFault, match="but fails now"):
+        after(MEND, judge)
+
+
+@pytest.mark.slow
+def test_work_that_git_refuses_is_no_error(by_patch, after):
+    attributes = "echo '*.py working-tree-encoding=UTF-16' >.gitattributes"
+    commit = "git add .gitattributes; git -c user.name=a -c user.email=a@example.invalid commit -qm more"
+    grade = after(f"{MEND}; {COMMIT}; {attributes}; {commit}", by_patch).grade
+    assert (grade.reason, "could not be handed" in grade.detail) == ("no_reward", True)
+
+
+@pytest.mark.slow
+def test_a_folder_may_become_a_link(build, after):
+    initial = build({"shop.py": BROKEN, "old/a.txt": "a"}).initial
+    test = f"git apply {PATCH} && test -L old{STATUS}"
+    work = f"mv old new; ln -s new old; {COMMIT}"
+    judge = grader(initial, test, (), work, [COLLECT], {"test.patch": ""}, patch=PATCH)
+    assert after(work, judge).grade.resolved
 
 
 @pytest.mark.parametrize(("trap", "is_crash"), [(f"trap 'echo -1 >{REWARD}' EXIT\n", True), ("", False)])
