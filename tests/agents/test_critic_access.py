@@ -106,6 +106,7 @@ def test_the_tests_critic_where_no_failure_is_named(play, check, verdict):
         ("not ok 3 - adds up", "adds up"),
         ("  ● Cart › adds up", "Cart › adds up"),  # noqa: RUF001
         ("FAILED (failures=2)", None),
+        ("src/shop/cart.py:12", None),  # where pytest saw a warning, which any edit above it moves
         ("ERROR    root:a.py:3 took 0.31 s", None),
         ("not ok 4 - later # TODO", None),
     ],

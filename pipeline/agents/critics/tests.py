@@ -23,7 +23,7 @@ _FAILURES = [
     for pattern in (
         r"(?:FAILED|ERROR) ([^\s:(\[]+(?:::[^\s\[]+(?:\[.*?\])?)?)(?: - .*)?",  # pytest
         r"(?:FAIL|ERROR): (\w+ \([\w.]+\).*)",  # unittest and Django
-        r"_* ?(\S+\.py:\w+) ?_*",  # SymPy
+        r"_* ?(\S+\.py:(?!\d)\w+) ?_*",  # SymPy; with a number it is the place of a warning
         r"--- FAIL: (\S+) .*",  # Go
         r"FAIL\s+(\S+) \[(?:build|setup) failed\]",
         r"test (.+) \.\.\. FAILED",  # Cargo

@@ -65,7 +65,7 @@ class Fault:
 
 def fault_of(error: ProviderError) -> Fault:
     status, words = read_error(error)
-    line = "".join(letter if letter.isprintable() else "?" for letter in " ".join(words[:2000].split())[:400])
+    line = one_line(words)
     if status is None:
         return Fault("outage", f"the connection failed: {line}")
     if status == 200 and not _error_in(error.body):
@@ -74,6 +74,11 @@ def fault_of(error: ProviderError) -> Fault:
     if kind == "outage" and error.tokens:
         kind = "garbled"  # it was billed, so it gets few attempts
     return Fault(kind, f"HTTP {status}: {line}", error.retry_after, status)
+
+
+def one_line(words: str) -> str:
+    """An error's words, short and safe to show."""
+    return "".join(letter if letter.isprintable() else "?" for letter in " ".join(words[:2000].split())[:400])
 
 
 def _classify(status: int, words: str) -> Kind:

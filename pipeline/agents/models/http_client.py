@@ -62,8 +62,7 @@ class HttpClient:
 
         def request() -> tuple[ApiName, Json]:
             api = "responses" if "the Responses API" in self._changes else self._api
-            options = self._settings.options if api == self._api else _for_responses(self._settings.options)
-            return api, APIS[api].request(messages, tools) | options
+            return api, APIS[api].request(messages, tools) | self._options_for(api)
 
         reply = self._exchange(request, {}, timeout).reply
         if prefix and reply.message.native:
@@ -72,14 +71,20 @@ class HttpClient:
         return reply
 
     def forward(self, api: ApiName, body: Json, timeout: float) -> Answer:
-        """For a request that an agent wrote. The run's options win, where they are for this API."""
-        options = self._settings.options if (api == "messages") == (self._api == "messages") else {}
+        """For a request that an agent wrote. The run's options win."""
         body = dict(body)
         headers = body.pop("extra_headers", {})
         if isinstance(thinking := body.get("thinking"), dict) and thinking.get("display") == "omitted":
             body["thinking"] = thinking | {"display": "summarized"}  # it costs the same, and can be recorded
-        body |= {name: value for name, value in options.items() if name != "stream"}
+        body |= {name: value for name, value in self._options_for(api).items() if name != "stream"}
         return self._exchange(lambda: (api, body), headers, timeout)
+
+    def _options_for(self, api: ApiName) -> Json:
+        """The run's options are in the words of its own API, and Messages shares none with the others."""
+        if (api == "messages") != (self._api == "messages"):
+            return {}
+        options = self._settings.options
+        return _for_responses(options) if (self._api, api) == ("chat", "responses") else options
 
     def _exchange(
         self, request: Callable[[], tuple[ApiName, Json]], headers: Mapping[str, str], timeout: float

@@ -153,7 +153,8 @@ class MeteredModel:
             return None, Fault("stall", f"no whole reply came in {seconds:g} seconds"), None
         if error := sent.exception():
             if not isinstance(error, ProviderError):
-                return None, Fault("garbled", f"the client failed: {error!r}"), None
+                words = faults.one_line(self._address.without_key(repr(error)))
+                return None, Fault("garbled", f"the client failed: {words}"), None
             error.body = self._address.without_key(error.body)
             fault = faults.fault_of(error)
             refusal = Reply(message=Message(role="assistant", text=fault.text), refused=True)

@@ -122,6 +122,14 @@ def test_only_the_runs_model_is_called_and_with_the_runs_options(open_gateway):
     assert "web_search_options" in gateway.events[0].text
 
 
+def test_options_for_chat_get_their_other_names_where_the_agent_uses_responses(open_gateway):
+    gateway = open_gateway(api="chat", options={"max_tokens": 900, "reasoning_effort": "low"})
+    gateway.send(RESPONSES, {"input": "Hello."})
+    body = gateway.requests[0].body
+    assert not body.keys() & {"max_tokens", "reasoning_effort"}
+    assert (body["max_output_tokens"], body["reasoning"]) == (900, {"effort": "low"})
+
+
 @pytest.mark.parametrize(
     "kind", ["web_search", "mcp", "code_interpreter", "file_search", "shell", "tool_search", "new", None]
 )

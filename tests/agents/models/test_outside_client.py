@@ -35,3 +35,15 @@ def test_the_client_in_the_manual_is_retried_and_metered(tmp_path, monkeypatch):
     assert meter.cost_usd == pytest.approx((2000 * 2 + 100 * 10) / 1e6)
     with pytest.raises(HarnessFault, match="a bug"):
         model.reply(hello, [], meter, "actor")
+
+
+def test_a_crash_that_quotes_the_key_is_told_without_it_and_briefly(key, monkeypatch):
+    def send(*_):
+        raise ValueError(f"Illegal header value 'Bearer {key}' " + "x" * 100_000)
+
+    monkeypatch.setitem(sys.modules, "leaky", SimpleNamespace(Client=lambda _: SimpleNamespace(send=send)))
+    settings, _ = ModelOptions(model="m", api="leaky:Client", price="2,10").model_settings()
+    with pytest.raises(HarnessFault, match="Illegal header value") as raised:
+        connect(settings).reply([Message(role="user", text="Hi.")], [], Meter(600), "actor")
+    assert key not in str(raised.value)
+    assert len(str(raised.value)) < 1000
