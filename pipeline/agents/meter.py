@@ -1,4 +1,4 @@
-"""One trial's clock and purse, shared by its actor and its critic."""
+"""One trial's clock and spend, shared by its actor and its critic."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -78,8 +78,7 @@ class Meter:
 
     def check(self) -> None:
         """Raise where no more may be spent."""
-        if self.account:
-            self.account.check()
+        self.check_batch()
         if not self.seconds_left:
             raise OutOfTime
         if self._max_cost is not None:
@@ -90,11 +89,18 @@ class Meter:
 
     def check_clock(self) -> None:
         """The same for work that costs time and no money, which no cost cap stops."""
-        if self.account:
-            with suppress(CapReached):
-                self.account.check()
+        self.check_batch_but_for_cap()
         if not self.seconds_left:
             raise OutOfTime
+
+    def check_batch(self) -> None:
+        """Raise BatchStopped if the batch is pausing."""
+        if self.account:
+            self.account.check()
+
+    def check_batch_but_for_cap(self) -> None:
+        with suppress(CapReached):
+            self.check_batch()
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interface import Resource
 
 T = TypeVar("T")
-_Errand = tuple[Callable[[], Any], Future[Any]]
+_Call = tuple[Callable[[], Any], Future[Any]]
 _POLL_SECONDS = 0.1
 
 
@@ -32,13 +32,13 @@ class UserThread(Resource):
         self._check = check
         self._role = role
         self._max_requests = max_requests
-        self._work: SimpleQueue[_Errand | None] = SimpleQueue()
-        self._requests: SimpleQueue[_Errand | None] = SimpleQueue()
+        self._work: SimpleQueue[_Call | None] = SimpleQueue()
+        self._requests: SimpleQueue[_Call | None] = SimpleQueue()
         self._waiting: set[Future[Any]] = set()
         self._closed = False
         self._lock = threading.Lock()
         # One thread throughout, since the code may hold an event loop or a database connection.
-        self._thread = threading.Thread(target=self._live, name=f"python-{role}", daemon=True)
+        self._thread = threading.Thread(target=self._take_work, name=f"python-{role}", daemon=True)
         self._thread.start()
 
     def is_current(self) -> bool:
@@ -53,14 +53,14 @@ class UserThread(Resource):
         while not outcome.done():
             self._check()
             try:
-                errand = self._requests.get(timeout=_POLL_SECONDS)
+                call = self._requests.get(timeout=_POLL_SECONDS)
             except Empty:
                 continue
-            if errand:
+            if call:
                 served += 1
                 if served > self._max_requests:
                     raise GaveUp("call_cap")
-                _settle(errand, ContextOverflow)  # which the code may cure
+                _carry_out(call, ContextOverflow)  # which the code may cure
         self._check()  # a late claim does not count
         return _result(outcome, self._role)
 
@@ -86,15 +86,15 @@ class UserThread(Resource):
                     answer.set_exception(TrialOver())
         self._work.put(None)
 
-    def _live(self) -> None:
-        while errand := self._work.get():
-            _settle(errand, BaseException)
+    def _take_work(self) -> None:
+        while call := self._work.get():
+            _carry_out(call, BaseException)
 
 
-def _settle(errand: _Errand, passed_on: type[BaseException]) -> None:
-    call, future = errand
+def _carry_out(call: _Call, passed_on: type[BaseException]) -> None:
+    function, future = call
     try:
-        future.set_result(call())
+        future.set_result(function())
     except passed_on as error:
         future.set_exception(error)
 

@@ -96,8 +96,9 @@ class _Steps:
             added = added[said[-1] + 1 :]
         elif turn.parent:
             self._of_call |= {x.id: self._of_turn[turn.parent] for x in turn.parent.exchange.reply.calls}
-        for message in () if turn.is_repeat and turn.parent else added:
-            self._add_message(event, message, is_context=True)
+        if not (turn.is_repeat and turn.parent):
+            for message in added:
+                self._add_message(event, message, is_context=True)
         step = self._of_turn[turn] = self._add_message(event, turn.exchange.reply, is_context=False)
         step.extra |= _present(history_rewritten=is_rewritten or None)
         self.tools |= {tool["name"]: tool for tool in turn.exchange.tools}
@@ -106,7 +107,8 @@ class _Steps:
     def _add_message(self, event: Event, message: ChatMessage, *, is_context: bool) -> Step:
         if message.role == "tool" and (step := self._of_call.get(message.call_id)):
             result: Json = {"source_call_id": message.call_id, "content": message.text}
-            step.results += [] if result in step.results else [result]
+            if result not in step.results:
+                step.results.append(result)
             return step
         if message.role == "assistant":
             calls = list(map(_written_call, message.calls))

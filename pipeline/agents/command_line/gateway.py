@@ -150,8 +150,8 @@ class Gateway:
             self._context.check_budget("actor")
             for (holder, name), text in zip(places, self._stubs.apply(outputs), strict=True):
                 holder[name] = text
-            for item in turns if self._stale_thinking else []:
-                if isinstance(item.get("content"), list):
+            for item in turns:
+                if self._stale_thinking and isinstance(item.get("content"), list):
                     kept = [
                         block for block in item["content"] if _signature(block) not in self._stale_thinking
                     ]

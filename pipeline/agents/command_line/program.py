@@ -61,9 +61,9 @@ def with_program(initial: Snapshot, spec: AgentSpec, cache: Path) -> Iterator[Sn
         for name in (folder / "packages.txt").read_text().split()
         for parent in ("", "src/", "lib/")
     }
-    for path, _ in initial.read(packages):
+    if shared := [packages[path] for path, _ in initial.read(packages)]:
         raise HarnessFault(
-            f"The agent's requirements bring in {packages[path]}, which is also the project under repair, "
+            f"The agent's requirements bring in {shared[0]}, which is also the project under repair, "
             "so the agent could read the fix there. List it under `excludes`, or leave this task out."
         )
     with initial.fork({ARCHIVE: _archive_in(folder)}) as sandbox:

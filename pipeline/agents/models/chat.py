@@ -51,7 +51,7 @@ def _read(body: Json) -> Reply:
     choice = body["choices"][0]
     finish = choice.get("finish_reason")
     filtered = str(finish).startswith("content_filter")  # Gemini adds its reason, and gives no message
-    message = choice.get("message") or {} if filtered else choice["message"]
+    message = (choice.get("message") or {}) if filtered else choice["message"]
     found = message.get("tool_calls") or []
     calls = wire.tool_calls((call.get("id"), call["function"]) for call in found)
     text = wire.text_of(message.get("content"))

@@ -1,17 +1,16 @@
 """What wraps every client: each billed attempt is charged, and no failed one is held against the agent."""
 
-import random
 import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
 from probe_resume.pipeline.agents.meter import Meter, OutOfTime
 from probe_resume.pipeline.agents.models import faults, wire
+from probe_resume.pipeline.agents.models.backoff import POLL_SECONDS, Backoff, delay_after
 from probe_resume.pipeline.agents.models.faults import Fault, Kind
 from probe_resume.pipeline.agents.models.http_client import APIS, HttpClient
 from probe_resume.pipeline.agents.models.interface import (
@@ -36,19 +35,18 @@ from probe_resume.pipeline.agents.models.settings import (
     address_of,
     api_of,
 )
-from probe_resume.pipeline.core.errors import BatchStopped, CapReached, HarnessFault
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.lookup import look_up
-from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Agent, Usage
 
-POLL_SECONDS = 0.1
-FIRST_DELAY = 0.25
-LONGEST_DELAY = 30.0
 RATE_LIMIT_PATIENCE = 10  # times the patience with other faults: a rate limit is sure to pass
 MOST_ATTEMPTS: dict[Kind, int] = {"stall": 3, "garbled": 6, "empty": 6, "unparsed": 3}  # each may be billed
 ABOUT_THE_ENDPOINT: tuple[Kind, ...] = ("rate_limit", "outage", "crowded", "stall")  # all workers slow down
 ABOUT_THE_ACCOUNT = (401, 402, 429)  # statuses that nothing in a request's body can bring about
+
+_backoffs: defaultdict[Address, Backoff] = defaultdict(Backoff)
+_lock = threading.Lock()
 
 
 def connect(settings: ModelSettings) -> Model:
@@ -71,7 +69,7 @@ class _Request:
 class MeteredModel:
     """A Model."""
 
-    def __init__(self, settings: ModelSettings, client: ModelClient, backoff: "Backoff") -> None:
+    def __init__(self, settings: ModelSettings, client: ModelClient, backoff: Backoff) -> None:
         self._settings = settings
         self._address = address_of(settings)
         self._client = client
@@ -115,9 +113,7 @@ class MeteredModel:
             with meter.paused():
                 # A request that alone keeps failing slows down by itself, while the others go on.
                 own_delay = delay_after(failures.total()) if failures else 0
-                self._backoff.wait(
-                    asked_at, own_delay, meter.account.check if meter.account else lambda: None
-                )
+                self._backoff.wait(asked_at, own_delay, meter.check_batch)
             meter.check()
             sent_at = time.monotonic()
             answer, fault, usage = self._attempt(request, meter)
@@ -148,7 +144,8 @@ class MeteredModel:
         """An answer, a fault, or an answer that may be a fault; and what was billed."""
         # Whether a late reply is slow or stalled shows only by waiting, past the trial's end if need be.
         seconds = min(self._settings.reply_timeout, meter.time_limit)
-        sent = _within(seconds, request.send, lambda: _check_in_flight(meter))
+        # Ctrl-C abandons a request. The cost cap does not: it will be billed, so it must be counted and kept.
+        sent = _within(seconds, request.send, meter.check_batch_but_for_cap)
         if sent is None:
             return None, Fault("stall", f"no whole reply came in {seconds:g} seconds"), None
         if error := sent.exception():
@@ -272,61 +269,3 @@ def _within(
         if time.monotonic() > deadline:
             return None
     return outcome
-
-
-def _check_in_flight(meter: Meter) -> None:
-    """Ctrl-C abandons a request. The cost cap does not: it will be billed, so it must be counted and kept."""
-    if meter.account:
-        with suppress(CapReached):
-            meter.account.check()
-
-
-def delay_after(failures: int) -> float:
-    return min(LONGEST_DELAY, FIRST_DELAY * 2.0 ** min(failures - 1, 16))
-
-
-class Backoff:
-    """One endpoint's bad news, shared by every worker that calls it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._failures = 0  # in a row
-        self._failed_at = self._open_at = self._stopped_at = float("-inf")
-        self._why_stopped = ""
-
-    def succeeded(self) -> None:
-        self._failures = 0
-
-    def failed(self, sent_at: float, retry_after: float | None) -> None:
-        """Hold back every worker. Requests that were under way together fail as one."""
-        with self._lock:
-            now = time.monotonic()
-            if sent_at > self._failed_at:
-                self._failures += 1
-                self._failed_at = now
-            self._open_at = max(self._open_at, now + max(retry_after or 0, delay_after(self._failures)))
-
-    def stop(self, why: str) -> BatchStopped:
-        """End the waits of all who are waiting now. A later batch in this process asks afresh."""
-        self._why_stopped, self._stopped_at = why, time.monotonic()
-        return BatchStopped(why)
-
-    def wait(self, asked_at: float, at_least: float, check: Callable[[], None]) -> None:
-        """Return when a request may be sent."""
-        began = time.monotonic()
-        spread = 1 + random.random() / 4  # so that the workers do not all return at the same instant
-
-        def left() -> float:
-            check()
-            if self._stopped_at > asked_at:
-                raise BatchStopped(self._why_stopped)
-            return began + max(self._open_at - began, at_least) * spread - time.monotonic()
-
-        if left() > 0:
-            with phase("waiting out a fault of the provider"):
-                while (seconds := left()) > 0:
-                    time.sleep(min(seconds, POLL_SECONDS))
-
-
-_backoffs: defaultdict[Address, Backoff] = defaultdict(Backoff)
-_lock = threading.Lock()

@@ -121,12 +121,7 @@ class ModelOptions(Options):
 def _checked(fields: dict[str, Any]) -> ModelSettings:
     model = ModelSettings.model_validate(fields)
     address = address_of(model)
-    # Both go into the manifest, also where no preflight comes first, as on a cluster.
-    if not address.key_variable.isidentifier() or set(address.url) & set("@?#"):
-        raise InputError(
-            "The endpoint's URL cannot hold a password, query or fragment, and the key variable must be "
-            "the name of an environment variable, not the key."
-        )
+    address.check_holds_no_secret()  # also where no preflight comes first, as on a cluster
     if not is_built_in(model):
         look_up("model client", api_of(model), CLIENTS)
     spelled_out = {

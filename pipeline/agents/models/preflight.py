@@ -33,6 +33,7 @@ def preflight(settings: ModelSettings, *, need_price: bool) -> None:
         raise InputError("The Messages API has no effort `minimal`. Its lowest are `none` and `low`.")
     if not is_built_in(settings):
         return  # the endpoint, the key and the price are that client's business
+    address.check_holds_no_secret()
     scheme, host, port = _parts(address.url)
     _check_key(settings, address, self_hosted=scheme == "http" or address.is_private)
     if need_price and host != "openrouter.ai" and not has_price(settings):  # it reports each reply's cost
@@ -50,16 +51,15 @@ def preflight(settings: ModelSettings, *, need_price: bool) -> None:
 
 
 def _parts(url: str) -> tuple[str, str, int]:
-    example = "such as http://localhost:8000/v1"
-    if "@" in url or "?" in url or "#" in url:  # it would be stored and shown, so it is not repeated here
-        raise InputError(f"The endpoint's URL cannot hold a password, query or fragment. Give one {example}.")
     try:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or " " in url or not url.isprintable():
             raise ValueError
         port = parts.port or {"http": 80, "https": 443}[parts.scheme]
     except ValueError:
-        raise InputError(f"The model endpoint {url!r} is not a URL {example}.") from None
+        raise InputError(
+            f"The model endpoint {url!r} is not a URL such as http://localhost:8000/v1."
+        ) from None
     for route in ("/chat/completions", "/responses", "/messages"):
         if url.endswith(route):
             raise InputError(f"Give the model endpoint without {route}: {url.removesuffix(route)}")
@@ -68,8 +68,6 @@ def _parts(url: str) -> tuple[str, str, int]:
 
 def _check_key(settings: ModelSettings, address: Address, self_hosted: bool) -> None:
     variable = address.key_variable
-    if not variable.isidentifier():  # most likely the key itself
-        raise InputError("The key variable must be the name of an environment variable, not the key.")
     named = variable not in (OPENAI_KEY, ANTHROPIC_KEY)
     if not address.key and (named or not self_hosted):
         raise InputError(f"No API key for {settings.name} at {address.url}: set {variable}.")

@@ -15,6 +15,7 @@ from probe_resume.pipeline.agents.models.interface import Message
 from probe_resume.pipeline.agents.models.scripted_wire import Call, CutOff, Refuse, Say, Think
 
 MAX_REQUEST_BYTES = 64 * 2**20
+MAX_CONNECTIONS = 4096
 
 __all__ = [
     "Call",
@@ -134,10 +135,9 @@ _Answer = Callable[[_Handler, bytes], None]
 class _Server:
     """A thread for each connection. Closing it ends them all."""
 
-    def __init__(self, listener: socket.socket, answer: _Answer, max_connections: int = 4096) -> None:
+    def __init__(self, listener: socket.socket, answer: _Answer) -> None:
         self._listener = listener
         self._answer = answer
-        self._max_connections = max_connections
         self._connections: dict[socket.socket, threading.Thread] = {}
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
@@ -157,7 +157,7 @@ class _Server:
         with suppress(OSError):
             while True:
                 connection, _ = self._listener.accept()
-                if len(self._connections) >= self._max_connections:
+                if len(self._connections) >= MAX_CONNECTIONS:
                     connection.close()
                     continue
                 thread = threading.Thread(target=self._serve, args=[connection], daemon=True)

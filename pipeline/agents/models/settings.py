@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, PositiveFloat
 
+from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.plain import Plain
 
 ApiName = Literal["chat", "responses", "messages"]
@@ -48,6 +49,14 @@ class Address:
     url: str
     key_variable: str
     key: str = field(repr=False)
+
+    def check_holds_no_secret(self) -> None:
+        """The URL and the variable's name are stored and shown, so neither is repeated here."""
+        if not self.key_variable.isidentifier() or set(self.url) & set("@?#"):
+            raise InputError(
+                "The endpoint's URL cannot hold a password, query or fragment, and the key variable must be "
+                "the name of an environment variable, not the key."
+            )
 
     def without_key(self, text: str) -> str:
         # A local server's key is a placeholder such as "x" or "anything", which a reply may well contain.

@@ -35,6 +35,7 @@ _WHAT_IS_LEFT: Mapping[str, Sequence[object]] = {
     "turns_left": [1, None],
     "tokens_left": [1, None],
 }
+_INCLUDED = ("critic_traj_", "ways_to_test", "what_is_left")  # tried as parts of other templates
 # The variables of each template, with the values that they are tried with.
 _VARIABLES: Mapping[str, Mapping[str, Sequence[object]]] = {
     "actor_interrupted": {"losses": _ONE, "feedback": [_TEXT, None]},
@@ -129,9 +130,7 @@ def check_templates(settings: AgentSettings) -> None:
             if name not in bundled:
                 close = difflib.get_close_matches(name, bundled, 1)
                 raise ValueError("nothing uses it" + (f"; did you mean {close[0]}?" if close else ""))
-            if not name.startswith(
-                ("critic_traj_", "ways_to_test", "what_is_left")
-            ):  # tried where they are included
+            if not name.startswith(_INCLUDED):
                 _try(prompts, name.removesuffix(SUFFIX), parsed[name])
 
 
@@ -146,14 +145,19 @@ def _try(prompts: Prompts, template: str, tree: nodes.Template) -> None:
         values = dict(zip(variables, combination, strict=True))
         if not prompts.render(template, **values).strip():
             raise ValueError("it gives no text, and endpoints refuse an empty message")
-        for key, (name, needed) in _TOOLS.items() if template == "tools" else ():
-            try:
-                tool = prompts.tool(key, **values)
-            except KeyError:
-                raise ValueError(f"the table [{key}] is missing") from None
-            offered = tool.parameters.get("properties")
-            if tool.name != name or not (isinstance(offered, dict) and needed <= offered.keys()):
-                raise ValueError(f"[{key}] must keep the name {name!r} and the arguments {sorted(needed)}")
+        if template == "tools":
+            _try_tools(prompts, values)
+
+
+def _try_tools(prompts: Prompts, values: Mapping[str, object]) -> None:
+    for key, (name, needed) in _TOOLS.items():
+        try:
+            tool = prompts.tool(key, **values)
+        except KeyError:
+            raise ValueError(f"the table [{key}] is missing") from None
+        offered = tool.parameters.get("properties")
+        if tool.name != name or not (isinstance(offered, dict) and needed <= offered.keys()):
+            raise ValueError(f"[{key}] must keep the name {name!r} and the arguments {sorted(needed)}")
 
 
 @contextmanager

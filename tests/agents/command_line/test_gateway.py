@@ -13,7 +13,7 @@ from probe_resume.pipeline.agents.command_line.gateway import Gateway, Request
 from probe_resume.pipeline.agents.command_line.recorder import Recorder
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.meter import Meter, OutOfBudget
-from probe_resume.pipeline.agents.models import metered
+from probe_resume.pipeline.agents.models import backoff
 from probe_resume.pipeline.agents.models.metered import connect
 from probe_resume.pipeline.agents.models.scripted import Raw, Refuse, Say, ScriptedServer, api_error, in_order
 from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
@@ -293,7 +293,7 @@ def test_shortened_output_stays_short_and_the_thinking_after_it_goes(open_gatewa
 
 
 def test_claude_may_end_its_turn_in_silence_unless_it_is_silent_to_everything(open_gateway, monkeypatch):
-    monkeypatch.setattr(metered, "FIRST_DELAY", 0.005)
+    monkeypatch.setattr(backoff, "FIRST_DELAY", 0.005)
     meant = open_gateway(
         lambda asked: [] if asked.messages[0].text == "Hello." else Say("OK"), api="messages"
     )

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from probe_resume.pipeline.agents.meter import Meter
-from probe_resume.pipeline.agents.models import metered
+from probe_resume.pipeline.agents.models import backoff
 from probe_resume.pipeline.agents.models.interface import Message, Tool
 from probe_resume.pipeline.agents.models.metered import connect
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, in_order
@@ -21,7 +21,7 @@ def key(monkeypatch, tmp_path):
     monkeypatch.setenv("ANTHROPIC_API_KEY", secret)
     monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
     monkeypatch.delenv("ANTHROPIC_BASE_URL", raising=False)
-    monkeypatch.setattr(metered, "FIRST_DELAY", 0.005)
+    monkeypatch.setattr(backoff, "FIRST_DELAY", 0.005)
     return secret
 
 
