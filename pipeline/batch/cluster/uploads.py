@@ -3,7 +3,6 @@
 import io
 import subprocess
 import tarfile
-from collections.abc import Iterable
 from pathlib import Path
 
 import tomlkit
@@ -15,33 +14,39 @@ from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.environments.folders import folder_paths, left_out_of
 from probe_resume.pipeline.environments.sources import folder_contents, source_key, write_source
 from probe_resume.pipeline.environments.spec import (
-    BuiltEnvironment,
     Environment,
     FolderSource,
     GitSource,
-    local_folder,
+    ImageEnvironment,
 )
 
 AGENT_FILE = "agent.toml"
+_SOURCE, _CONTEXT = Path("source"), Path("context")  # the two folders that a task may send
 
 
 def source_name(environment: Environment, cache: Path) -> str | None:
     """None where a worker can fetch everything itself."""
-    if source := _local_source(environment):
-        return source_key(source, cache)
-    folder = local_folder(environment)
-    return digest(folder_contents(folder)) if folder else None
+    source, context = _local_source(environment), _build_context(environment)
+    if not (source or context):
+        return None
+    return digest(source and source_key(source, cache), context and folder_contents(context))
 
 
 def pack_source(environment: Environment, cache: Path) -> bytes:
-    source = _local_source(environment)
-    if isinstance(source, GitSource):
-        with scratch_folder() as scratch:
-            write_source(source, cache, Path(scratch, "start"))
-            return _packed(Path(scratch, "start/.git"))
-    if source:  # what stays out of a sandbox, such as a key in .env, stays off the wire too
-        return _packed(source.folder, folder_paths(source.folder, left_out_of(source, cache)))
-    return _packed(Path(str(local_folder(environment))))
+    source, packed = _local_source(environment), io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        if isinstance(source, GitSource):
+            with scratch_folder() as scratch:
+                write_source(source, cache, start := Path(scratch, "start"))
+                for history in start.rglob(".git"):  # those of its submodules too
+                    archive.add(history, _SOURCE / history.relative_to(start))
+        elif source:  # what stays out of a sandbox, such as a key in .env, stays off the wire too
+            archive.add(source.folder.resolve(), _SOURCE, recursive=False)
+            for path in folder_paths(source.folder, left_out_of(source, cache)):
+                archive.add(path, _SOURCE / path.relative_to(source.folder), recursive=False)
+        if context := _build_context(environment):
+            archive.add(context.resolve(), _CONTEXT)
+    return packed.getvalue()
 
 
 def pack_agent(agent: str) -> bytes:
@@ -72,23 +77,22 @@ def unpack(name: str, packed: bytes | None, cache: Path) -> Path | None:
 
 def relocated(environment: Environment, folder: Path) -> Environment:
     """The same environment, made from its unpacked source."""
-    if not isinstance(environment, BuiltEnvironment):
-        return environment.model_copy(update={"build_context": folder})
-    is_folder = isinstance(environment.source, FolderSource)
-    moved = {"folder": folder} if is_folder else {"git": str(folder), "commit": "main"}
-    return environment.model_copy(update={"source": environment.source.model_copy(update=moved)})
+    moved: dict[str, object] = {}
+    if isinstance(source := _local_source(environment), GitSource):
+        moved["source"] = GitSource(git=str(folder / _SOURCE), commit="main")
+    elif source:
+        moved["source"] = source.model_copy(update={"folder": folder / _SOURCE})
+    if _build_context(environment):
+        moved["build_context"] = folder / _CONTEXT
+    return environment.model_copy(update=moved)
 
 
 def _local_source(environment: Environment) -> FolderSource | GitSource | None:
-    source = environment.source if isinstance(environment, BuiltEnvironment) else None
+    source = environment.source
     if isinstance(source, GitSource) and source.git.startswith(("/", "file:")):
         return source
     return source if isinstance(source, FolderSource) else None
 
 
-def _packed(folder: Path, paths: Iterable[Path] | None = None) -> bytes:
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as archive:
-        for path in folder.iterdir() if paths is None else paths:
-            archive.add(path, path.relative_to(folder), recursive=paths is None)
-    return packed.getvalue()
+def _build_context(environment: Environment) -> Path | None:
+    return environment.build_context if isinstance(environment, ImageEnvironment) else None
