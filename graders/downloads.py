@@ -95,7 +95,8 @@ class Downloads:
             each.is_whole(self._bodies) for each in (self._recording.verifier, self._recording.solution)
         ):
             raise HarnessFault(
-                f"Recorded downloads are missing from {self._bodies}. Run `probe-resume clean`."
+                f"Recorded downloads are missing from {self._bodies}. "
+                "To record them again, run `probe-resume clean --part downloads`."
             )
 
     def require_tools(self) -> None:

@@ -29,13 +29,13 @@ _SHELVES = {
     "indexes": "indexes for the search for answers",
     "searches": "results of that search",
     "validations": "validations",
-    "records": "records of downloads",
-    "downloads": "recorded downloads",
     "agents": "command-line agents",
     "uploads": "sources sent to this worker",
     "pauses": "notes of pull limits",
     "served": "notes of this worker",
 }
+# Unlike the rest, these cannot be made again: a site may serve something else by then, or nothing.
+_RECORDED = ("records", "downloads")  # the first refers to the second
 _ENTRY = re.compile(r"[0-9a-f]{20,64}(\.(git|json))?(\.(lock|partial))?")
 
 
@@ -44,12 +44,13 @@ class Part:
     name: str
     size: int  # bytes
     free: Callable[[], bool]  # False: it is in use
+    is_kept: bool = False  # it goes only where the user names it
 
 
 @contextmanager
 def cache_parts(settings: SandboxSettings, kinds: Collection[str], *, to_free: bool) -> Iterator[list[Part]]:
     """Those of `kinds`, or all. With `to_free`, no batch may use the cache: InputError if one does."""
-    cache, known = settings.cache, ("environments", "docker", *_SHELVES)
+    cache, known = settings.cache, ("environments", "docker", *_SHELVES, "downloads")
     if unknown := [kind for kind in kinds if kind not in known]:
         raise InputError(f"The cache has no part {unknown[0]!r}. It has: {', '.join(known)}.")
     if not cache.is_dir():
@@ -59,14 +60,17 @@ def cache_parts(settings: SandboxSettings, kinds: Collection[str], *, to_free: b
         held.enter_context(hold_cache(cache, alone=to_free))
         layers = [path for path in cache.iterdir() if re.fullmatch(r"layers-\d+(\.partial)?", path.name)]
         found = {("environments", "built environments and unpacked images"): layers} | {
-            (shelf, about): [path for path in (cache / shelf).glob("*") if _ENTRY.fullmatch(path.name)]
-            for shelf, about in _SHELVES.items()
+            (shelf, about): _entries(cache / shelf) for shelf, about in _SHELVES.items()
         }
         parts = [
             Part(f"{kind}: {about}", disk_usage(paths), partial(_remove_all, paths))
             for (kind, about), paths in found.items()
             if paths and kind in (kinds or known)
         ]
+        recorded = [path for shelf in _RECORDED for path in _entries(cache / shelf)]
+        if recorded and "downloads" in (kinds or known):
+            name, free = "downloads: recorded for verifiers", partial(_remove_all, recorded)
+            parts.append(Part(name, disk_usage(recorded), free, is_kept=not kinds))
         if "docker" in (kinds or known) and (engine := _docker(settings, held)):
             parts.append(Part("docker: our images in the engine", engine.images.size(), engine.free_cache))
         yield parts
@@ -91,6 +95,10 @@ def image_parts(settings: SandboxSettings, patterns: Collection[str], max_gb: fl
                         Part(image.reference, before - total(left), partial(store.evict, image.reference))
                     )
         yield parts
+
+
+def _entries(shelf: Path) -> list[Path]:
+    return [path for path in shelf.glob("*") if _ENTRY.fullmatch(path.name)]
 
 
 def _image_stores(settings: SandboxSettings, held: ExitStack) -> Iterator[ImageStore[Any]]:
@@ -126,7 +134,7 @@ def _remove_all(paths: list[Path]) -> bool:
         remove(doomed)
         if doomed.exists():
             raise InputError(f"Cannot remove {doomed}. Was it made by another user?")
-        if path.parent.name in _SHELVES:
+        if path.parent.name in (*_SHELVES, *_RECORDED):
             with suppress(OSError):  # it holds more
                 path.parent.rmdir()
     return True

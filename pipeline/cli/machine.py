@@ -73,7 +73,7 @@ def clean(
     dry_run: Annotated[bool, Option("--dry-run", help="Only show what would go.")] = False,
     **flags: Any,
 ) -> None:
-    """Show and free the cache, or some of it. Run folders are never touched."""
+    """Show and free the cache, or some of it. Run folders are never touched, and recorded downloads stay."""
     from probe_resume.pipeline.batch.cleaning import cache_parts, image_parts
 
     settings = SandboxOptions.gather(flags).sandbox
@@ -86,7 +86,13 @@ def clean(
     total = 0.0
     with chosen as parts:
         for part in parts:
-            stays = not (dry_run or part.free())
-            print(visible(f"{part.size / 2**20:>10,.1f} MB  {part.name}{' (in use, so it stays)' * stays}"))
-            total += 0 if stays else part.size / 2**20
+            if part.is_kept:
+                note = " (kept, since later gradings need them; --part downloads removes them)"
+            elif dry_run or part.free():
+                note = ""
+            else:
+                note = " (in use, so it stays)"
+            print(visible(f"{part.size / 2**20:>10,.1f} MB  {part.name}{note}"))
+            if dry_run or not note:
+                total += part.size / 2**20
     print(f"{total:>10,.1f} MB  {'in' if dry_run else 'freed from'} {settings.cache}")

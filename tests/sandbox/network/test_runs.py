@@ -95,6 +95,17 @@ def test_a_candidate_gets_the_record_of_the_reference_and_the_start_and_nothing_
     assert len(site.requests) == asked == 2
 
 
+def test_a_record_outlasts_clean_unless_it_is_named(validated, site, cli, tmp_path):
+    options = {"network": "verifier"} | site.flags("tools.example")
+    validated(**options)
+    assert "--part downloads" in cli("clean", "--cache", tmp_path).stdout
+    assert validated(**options).reference.resolved
+    assert len(site.requests) == 1
+    assert cli("clean", "--cache", tmp_path, "--part", "downloads").returncode == 0
+    assert validated(**options).reference.resolved
+    assert len(site.requests) == 2
+
+
 def test_a_site_that_is_down_is_an_error_and_is_tried_again(validated, site):
     options = {"network": "verifier"} | site.flags("tools.example")
     working, site.pages = site.pages, {"/tools.example/check.sh": (503, {}, b"")}
