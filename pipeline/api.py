@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from probe_resume.pipeline.batch import commands
-from probe_resume.pipeline.batch.batch import Batch, keep_out_of_sandboxes
+from probe_resume.pipeline.batch.batch import Batch, keep_out_of_sandboxes, load_one
 from probe_resume.pipeline.batch.options import (
     BatchOptions,
     GradeOptions,
@@ -24,7 +24,7 @@ from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.sandbox.network.connected import Network
 from probe_resume.pipeline.tasks import files
-from probe_resume.pipeline.tasks.load import list_tasks, load_tasks
+from probe_resume.pipeline.tasks.load import list_tasks
 from probe_resume.pipeline.tasks.manifest import relabel
 from probe_resume.pipeline.tasks.selection import TaskOptions
 from probe_resume.pipeline.tasks.task import Task
@@ -154,7 +154,9 @@ def review(tasks: Place, predictions: Place, out: Place, **options: Any) -> Batc
 @_on_run(RegradeOptions)
 def regrade(run: Place, out: Place, **options: Any) -> Batch:
     """Grade every stored claim of `run` again, into `out`. No model is called."""
-    return commands.regrade(user_path(run), user_path(out), RegradeOptions.gather(options))
+    from probe_resume.pipeline.batch.regrade import regrade_run
+
+    return regrade_run(user_path(run), user_path(out), RegradeOptions.gather(options))
 
 
 @_on_task(OpenOptions)
@@ -162,9 +164,7 @@ def regrade(run: Place, out: Place, **options: Any) -> Batch:
 def open_task(tasks: Place, instance_id: str, **options: Any) -> Iterator[OpenTask]:
     """Build and validate one task. Raises Ungradable where `run` would exclude it."""
     chosen = OpenOptions.gather(options)
-    loaded, *others = load_tasks(str(tasks), chosen.part(TaskOptions, only=[instance_id]))
-    if others:
-        raise InputError(f"{instance_id!r} matches {len(others) + 1} tasks. Give one id.")
+    loaded = load_one(str(tasks), instance_id, chosen)
     keep_out_of_sandboxes([loaded], {"The cache": chosen.cache})
     with PreparedTasks(chosen.sandbox) as prepared, prepared.use(loaded, chosen.part(GradingOptions)) as task:
         task.prepare()

@@ -10,18 +10,20 @@ from pathlib import Path
 from probe_resume.pipeline.batch.budget import BatchBudget
 from probe_resume.pipeline.batch.executor import follow, run_trials
 from probe_resume.pipeline.batch.options import BatchOptions
+from probe_resume.pipeline.batch.outdated import stored_results, with_regrading
 from probe_resume.pipeline.batch.progress import Progress
-from probe_resume.pipeline.batch.regrading import with_regrading
 from probe_resume.pipeline.batch.survey import Plan, plan_of, require_graders
 from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.paths import user_path
-from probe_resume.pipeline.core.records import Outcome, Result
+from probe_resume.pipeline.core.records import NO_PREDICTION, Outcome, Result
 from probe_resume.pipeline.environments.spec import ImageEnvironment, local_folder
 from probe_resume.pipeline.runs.folder import RunFolder
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.runs.results import RESULTS, read_results
+from probe_resume.pipeline.tasks.load import load_tasks
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.trial.plan import Trial
+from probe_resume.pipeline.tasks.selection import LoadOptions, TaskOptions
+from probe_resume.pipeline.trial.plan import Trial, tasks_of
 from probe_resume.pipeline.trial.prepare import PreparedTasks
 
 _log = logging.getLogger(__name__)
@@ -45,30 +47,35 @@ def carry_out(
     manifest: RunManifest,
     trials: Sequence[Trial],
     options: BatchOptions,
-    known: Sequence[Result] = (),
+    missing: Sequence[Result] = (),
     cap: float | None = None,
+    only_predicted: bool = False,
 ) -> Batch:
-    """`manifest` is the folder's from now on. `known` are results that need no trial."""
+    """`manifest` is the folder's from now on. `missing` are the results of tasks with no prediction."""
     tiers = {trial.loaded.task.instance_id: trial.loaded.task.tier for trial in trials}
     try:
-        if (old := folder.manifest()) and not old.has_grader_of(manifest):
-            folder.set_results_aside()
-        found = {result.key: result.is_final for result in folder.results()}
-        pending, regraded = with_regrading(
-            [t for t in trials if not found.get(t.key)], folder, manifest, options
-        )
-        taken = {trial.key for trial in pending} | {key for key, is_final in found.items() if is_final}
-        known = list({each.key: each for each in (*known, *regraded) if each.key not in taken}.values())
+        has_new_grader = (old := folder.manifest()) is not None and not old.has_grader_of(manifest)
+        stored = stored_results(folder, has_new_grader)
+        unfinished = [trial for trial in trials if trial.key not in stored.final]
+        pending, regraded = with_regrading(unfinished, stored, folder, manifest, options)
+        again = {trial.key for trial in pending}
+        known = {each.key: each for each in (regraded if only_predicted else (*missing, *regraded))}
+        known = {key: each for key, each in known.items() if key not in again and key not in stored.final}
+        if only_predicted:  # an earlier command, without the flag, may have counted them
+            counted = {key for key, each in stored.to_repeat.items() if each.reason == NO_PREDICTION}
+            again |= counted.intersection(each.key for each in missing)
         # Tasks that failed before go last, so that they cannot stop the batch before the others get a turn.
-        failed = {key[0] for key, is_final in found.items() if not is_final}
+        failed = {instance_id for instance_id, _, _ in stored.to_repeat}
         if not options.scheduler:  # on a cluster, the workers grade
-            require_graders({trial.key[0]: trial.loaded for trial in pending}.values())
+            require_graders(tasks_of(pending))
         if first := next((trial for trial in pending if trial.calls_models), None):
             _check_agents(first, manifest.source, folder.path, options, capped=cap is not None)
         if trials and trials[0].agents:
             folder.keep_prompts(trials[0].agents.templates)
-        folder.begin(manifest, {each.key for each in pending} | {each.key for each in known}, tiers)
-        for result in known:
+        if has_new_grader:  # only now, so that a command that is refused leaves the results in place
+            folder.set_results_aside()
+        folder.begin(manifest, again | known.keys(), tiers)
+        for result in known.values():
             folder.record(result)
     except OSError as error:
         raise InputError(f"Cannot write to {folder.path}: {error.strerror}.") from None
@@ -79,8 +86,8 @@ def carry_out(
     outcomes = Counter(result.outcome for result in folder.results())
     label = "Scripted" if manifest.scripted else "Trials"
     progress = Progress(label, [trial.key for trial in pending], outcomes, budget, folder.path)
-    if again := sum(trial.earlier is not None for trial in pending):
-        _log.warning("Trials to grade again with today's grader, which calls no model: %d.", again)
+    if to_regrade := sum(trial.earlier is not None for trial in pending):
+        _log.warning("Trials to grade again with today's grader, which calls no model: %d.", to_regrade)
     if pending:
         results = run_trials(pending, failed, folder, manifest.run_id, options, budget)
         follow(results, budget, progress, folder.record)
@@ -90,7 +97,7 @@ def carry_out(
             tasks.require_a_backend(trial.loaded for trial in trials)
     stopped = budget.stopped if progress.pending else None
     return Batch(
-        folder.path, outcomes, progress.pending, stopped, budget.spent.cost_usd, bool(again or regraded)
+        folder.path, outcomes, progress.pending, stopped, budget.spent.cost_usd, bool(to_regrade or regraded)
     )
 
 
@@ -99,7 +106,7 @@ def dry_run(out: Path, trials: Sequence[Trial], options: BatchOptions, cap: floa
     results = list(read_results(out)) if (out / RESULTS).is_file() else []
     finished = {result.key for result in results if result.is_final}
     pending = [trial for trial in trials if trial.key not in finished]
-    tasks = list({trial.key[0]: trial.loaded for trial in pending}.values())
+    tasks = tasks_of(pending)
     plan = Plan(len(tasks)) if options.scheduler else plan_of(tasks, options.sandbox)
     missing = plan.missing
     if not options.scheduler and (agents := next((x.agents for x in pending if x.calls_models), None)):
@@ -111,12 +118,19 @@ def dry_run(out: Path, trials: Sequence[Trial], options: BatchOptions, cap: floa
             missing = missing | {str(problem): []}
     plan = replace(
         plan,
-        tasks=len({trial.key[0] for trial in trials}),
+        tasks=len(tasks_of(trials)),
         trials=len(trials),
         finished=len(trials) - len(pending),
         missing=missing,
     )
     return Batch(out, Counter(result.outcome for result in results), len(pending), plan=plan)
+
+
+def load_one(source: str, instance_id: str, options: LoadOptions) -> LoadedTask:
+    loaded, *others = load_tasks(source, options.part(TaskOptions, only=[instance_id]))
+    if others:
+        raise InputError(f"{instance_id!r} matches {len(others) + 1} tasks. Give one id.")
+    return loaded
 
 
 def keep_out_of_sandboxes(tasks: Iterable[LoadedTask], places: Mapping[str, Path]) -> None:

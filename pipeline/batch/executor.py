@@ -18,7 +18,7 @@ from probe_resume.pipeline.core.threads import on_threads
 from probe_resume.pipeline.runs.folder import RunFolder
 from probe_resume.pipeline.sandbox.images.backoff import watching_pauses
 from probe_resume.pipeline.sandbox.interruption import interruptible
-from probe_resume.pipeline.trial.plan import Trial
+from probe_resume.pipeline.trial.plan import Trial, tasks_of
 from probe_resume.pipeline.trial.prepare import PreparedTasks
 from probe_resume.pipeline.trial.trial import run_trial
 
@@ -119,7 +119,7 @@ def _run_on_threads(
                 task.validate()
 
     with PreparedTasks(options.sandbox) as tasks:
-        loaded = {trial.key[0]: trial.loaded for trial in trials}.values()
+        loaded = tasks_of(trials)
         tasks.require_a_backend(loaded)
         announce(survey := Survey(loaded, tasks.backends))
         ordered = trial_order(trials, last, survey)

@@ -19,7 +19,7 @@ from probe_resume.pipeline.core.lookup import is_import_path
 from probe_resume.pipeline.core.options import Option
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.sandbox.network.policy import NetworkOptions
-from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.sandbox.settings import TASK_LIMITS, SandboxSettings
 from probe_resume.pipeline.tasks.selection import LoadOptions, TaskOptions
 from probe_resume.pipeline.trial.options import GradingOptions
 
@@ -113,6 +113,9 @@ class RunOptions(PaidOptions, MethodOptions):
     def of_run(cls, manifest: RunManifest, **changes: Any) -> Self:
         """The options with which a run was made."""
         stored = manifest.settings | manifest.noted
+        for name in set(TASK_LIMITS).difference(manifest.given_limits or ()):
+            if stored.get(name) == cls.model_fields[name].default:
+                del stored[name]  # it was only spelled out, so the tasks' own limits hold
         return cls.gather(changes, **{name: stored[name] for name in stored.keys() & cls.model_fields.keys()})
 
     def for_agents_api(self) -> Self:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from probe_resume.graders.patches.apply import apply_patch
 from probe_resume.graders.patches.repair import BadPatch
-from probe_resume.pipeline.batch.batch import keep_out_of_sandboxes
+from probe_resume.pipeline.batch.batch import keep_out_of_sandboxes, load_one
 from probe_resume.pipeline.batch.options import RunOptions, ShellOptions
+from probe_resume.pipeline.batch.run_tasks import changed_since, find_tasks
 from probe_resume.pipeline.core.errors import InputError, Ungradable
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.records import Result
@@ -19,10 +20,8 @@ from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.network.connected import Network
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
-from probe_resume.pipeline.tasks.hashes import task_hashes
-from probe_resume.pipeline.tasks.load import load_tasks, tasks_of_run
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.selection import TaskOptions, suggestion
+from probe_resume.pipeline.tasks.selection import suggestion
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import GOLD
 from probe_resume.pipeline.trial.prepare import PreparedTask, PreparedTasks
@@ -36,7 +35,7 @@ def choose_task(
 ) -> tuple[LoadedTask, SandboxSettings, Result | None]:
     """`source` is a task set or a run folder. The result is that of the claim, if one is asked for."""
     run, result, sandbox = user_path(source), None, options.sandbox
-    if options.claim is None and (options.trial is not None):
+    if options.claim is None and options.trial is not None:
         raise InputError("--trial chooses among claims. Give --claim N too.")
     if options.claim and options.reference:
         raise InputError("Give either --claim or --reference.")
@@ -46,9 +45,7 @@ def choose_task(
     elif options.claim or options.tasks:
         raise InputError(f"--claim and --tasks need a run folder, and {source} is none.")
     else:
-        loaded, *others = load_tasks(source, options.part(TaskOptions, only=[instance_id]))
-        if others:
-            raise InputError(f"{instance_id!r} matches {len(others) + 1} tasks. Give one id.")
+        loaded = load_one(source, instance_id, options)
     if result and result.backend and sandbox.backend == "auto":
         sandbox = sandbox.model_copy(update={"backend": result.backend})
     keep_out_of_sandboxes([loaded], {"The cache": sandbox.cache})
@@ -69,7 +66,7 @@ def state_to_enter(source: str, instance_id: str, options: ShellOptions) -> Iter
             if options.reference or (result and result.model == GOLD):
                 chosen = task.grader.reference_state()
             elif result and options.claim:
-                chosen = _claimed_state(task, TrialFolder.of(user_path(source), result), options.claim)
+                chosen = _claimed_state(task, TrialFolder.of(run, result), options.claim)
             with chosen as state:
                 yield Network(task.network).attach(state)
     except Ungradable as problem:
@@ -82,16 +79,11 @@ def _task_of_run(run: Path, instance_id: str, options: ShellOptions) -> tuple[Lo
     manifest = read_run_manifest(run)
     if instance_id not in manifest.tasks:
         raise InputError(f"{run} has no task {instance_id!r}.{suggestion(instance_id, manifest.tasks)}")
-    try:
-        found = tasks_of_run(manifest, [instance_id], options.tasks)
-        if not found:
-            raise InputError(f"Task {instance_id!r} is not in {options.tasks or manifest.source}.")
-    except InputError as problem:
-        raise InputError(f"{problem} If the run's tasks have moved, name them with --tasks.") from None
+    loaded = find_tasks(manifest, [instance_id], options.tasks, need_all=True)[instance_id]
     sandbox = RunOptions.of_run(manifest, **options.sandbox.model_dump(exclude_unset=True)).sandbox
-    if task_hashes(found, sandbox.cache)[instance_id] != manifest.tasks[instance_id]:
+    if changed_since(manifest, [loaded], sandbox.cache):
         _log.warning("Task %r has changed since the run, so this may not be what the agent had.", instance_id)
-    return found[0], sandbox
+    return loaded, sandbox
 
 
 def _result_with_claim(run: Path, instance_id: str, options: ShellOptions) -> Result:

@@ -36,7 +36,7 @@ def doctor(**flags: Any) -> None:
 @with_flags(PrepareOptions)
 def prepare(tasks: options.Tasks, **flags: Any) -> None:
     """Build and cache every environment. After this, only the model needs a network."""
-    from probe_resume.pipeline.batch import commands
+    from probe_resume.pipeline.batch.prepare import prepare_tasks
     from probe_resume.pipeline.batch.survey import plan_of
     from probe_resume.pipeline.tasks.load import load_tasks
 
@@ -44,7 +44,7 @@ def prepare(tasks: options.Tasks, **flags: Any) -> None:
     if chosen.dry_run:
         show_plan(plan_of(load_tasks(tasks, chosen), chosen.sandbox))
         return
-    found = commands.prepare(tasks, chosen)
+    found = prepare_tasks(tasks, chosen)
     problems = {name: problem for name, problem in found.items() if problem}
     for name, problem in problems.items():
         kind = "excluded" if isinstance(problem, Ungradable) else "error"

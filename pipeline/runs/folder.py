@@ -27,7 +27,7 @@ from probe_resume.pipeline.core.files import replacing, write_whole
 from probe_resume.pipeline.core.records import RUN_LOCK, Result, TrialKey
 from probe_resume.pipeline.runs.manifest import MANIFEST, RunManifest, read_run_manifest
 from probe_resume.pipeline.runs.prompts import PROMPTS, Templates, store_prompts
-from probe_resume.pipeline.runs.results import RESULTS, read_results
+from probe_resume.pipeline.runs.results import RESULTS, read_results, results_with_lines
 from probe_resume.pipeline.runs.spend import SPEND
 from probe_resume.pipeline.runs.status import STATUS, is_in_use
 from probe_resume.pipeline.runs.trial_folder import TRIALS, TrialFolder, task_folder_name, trial_folder_name
@@ -87,7 +87,7 @@ class RunFolder:
         `defaults` stand in for the options that came with a later release than the run's.
         """
         if not (old := self.manifest()):
-            self._refuse_to_overwrite(new.command == "validate")
+            self._refuse_to_overwrite([GRADABLE_TASKS, TASK_MANIFEST] if new.command == "validate" else [])
             return new
         begun = self._begun(old)
         if not (begun or (self.path / SPEND).exists()):  # so a slip in the command can be mended
@@ -110,7 +110,7 @@ class RunFolder:
             raise InputError(f"{run} is in use: a command is running in it. Wait for that to end.")
         copying = self.path / "copying"  # shows that what lies here is left from a copy that was stopped
         if not copying.exists():
-            self._refuse_to_overwrite(gradable_too=False)
+            self._refuse_to_overwrite([PROMPTS])
         copying.touch()
         for path in run.iterdir():
             if path.name in (RESULTS, EARLIER_RESULTS, SPEND, TRIALS, PROMPTS) and not path.is_symlink():
@@ -201,9 +201,9 @@ class RunFolder:
                 except ValueError:
                     file.truncate(file.tell() - len(last))
 
-    def _refuse_to_overwrite(self, gradable_too: bool) -> None:
-        ours = [RESULTS, EARLIER_RESULTS, SPEND, STATUS, TRIALS, REPORT_PAGE]
-        for name in ours + ([GRADABLE_TASKS, TASK_MANIFEST] if gradable_too else []):
+    def _refuse_to_overwrite(self, more: list[str]) -> None:
+        """`more` are the names that only some commands write."""
+        for name in (RESULTS, EARLIER_RESULTS, SPEND, STATUS, TRIALS, REPORT_PAGE, *more):
             if (self.path / name).exists():
                 raise InputError(f"{self.path} holds {name} but no {MANIFEST}. Choose another --out.")
 
@@ -214,9 +214,7 @@ def earlier_results(run: Path) -> dict[TrialKey, Result]:
 
 
 def _with_lines(file: Path) -> Iterator[tuple[Result, bytes]]:
-    if file.exists():
-        with file.open("rb") as lines:
-            yield from zip(read_results(file), filter(bytes.strip, lines), strict=False)
+    return results_with_lines(file) if file.exists() else iter(())
 
 
 def _links(folder: str, names: list[str]) -> list[str]:

@@ -36,6 +36,8 @@ class RunManifest(Plain):
     tasks: dict[str, str]  # hashes, by id
     patches: dict[str, dict[str, str]] = {}  # hashes, by id and model
     networks: dict[str, str] = {}  # hashes of what each task declares, by id; empty with --network none
+    # The options that were given, and so replace the tasks' own limits. None: no task has any.
+    given_limits: tuple[str, ...] | None = None
     regraded_from: str | None = None  # the id of the run whose claims these are
 
     def has_grader_of(self, other: "RunManifest") -> bool:
@@ -56,6 +58,14 @@ class RunManifest(Plain):
             for name in before | after
             if before.get(name) != after.get(name)
         ]
+        if self.given_limits is not None and new.given_limits is not None:
+            for name in sorted(set(self.given_limits) ^ set(new.given_limits)):
+                if before.get(name) != after.get(name):
+                    continue  # named above
+                if name in self.given_limits:
+                    found.append(f"{flag(name)} replaced the tasks' own limits, and is now not given")
+                else:
+                    found.append(f"{flag(name)} was not given, and now replaces the tasks' own limits")
         for name, content in new.hashes.items():
             if name in self.hashes and content != self.hashes[name]:
                 found.append(f"the content of the {name} has changed")
@@ -91,6 +101,7 @@ class RunManifest(Plain):
                 "tasks": self.tasks | new.tasks,
                 "networks": self.networks | new.networks,
                 "patches": patches,
+                "given_limits": self.given_limits if new.given_limits is None else new.given_limits,
             }
         )
 

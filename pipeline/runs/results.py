@@ -27,7 +27,11 @@ def results_file(path: Path) -> Path:
 
 def read_results(path: str | Path) -> Iterator[Result]:
     """The results in a run folder or a results file, which a run may still be writing."""
-    file = results_file(user_path(path))
+    return (result for result, _ in results_with_lines(results_file(user_path(path))))
+
+
+def results_with_lines(file: Path) -> Iterator[tuple[Result, bytes]]:
+    """A line also holds any column that the user added."""
     first_seen: dict[TrialKey, int] = {}
     for number, line in _lines(file):
         try:
@@ -45,7 +49,7 @@ def read_results(path: str | Path) -> Iterator[Result]:
                 f"{file}, line {number}: trial {result.trial} of task {result.instance_id!r} by model "
                 f"{result.model!r} is already on line {earlier}. Keep separate runs in separate files."
             )
-        yield result
+        yield result, line
 
 
 class _CutShort(ValueError):

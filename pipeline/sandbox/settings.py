@@ -14,6 +14,7 @@ BACKENDS = {
     "docker": "probe_resume.pipeline.sandbox.docker.backend:DockerBackend",
     "live": "probe_resume.pipeline.sandbox.live.backend:LiveBackend",
 }
+TASK_LIMITS = ("max_memory_mb", "max_disk_mb")  # those that a task may have its own of
 
 
 class SandboxSettings(Options):
@@ -39,13 +40,10 @@ class SandboxSettings(Options):
     ] = None
 
     def for_task(self, memory_mb: int | None, disk_mb: int | None) -> Self:
-        """With a task's own limits, but for those that the user changed."""
-        asked = {"max_memory_mb": memory_mb and max(memory_mb, 16), "max_disk_mb": disk_mb}
-        fields = type(self).model_fields
+        """With a task's own limits, but for those that the user gave."""
+        own = zip(TASK_LIMITS, (memory_mb and max(memory_mb, 16), disk_mb), strict=True)
         return self.model_copy(
-            update={
-                name: mb for name, mb in asked.items() if mb and getattr(self, name) == fields[name].default
-            }
+            update={name: mb for name, mb in own if mb and name not in self.model_fields_set}
         )
 
     @field_validator("backend")

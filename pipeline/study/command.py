@@ -10,6 +10,7 @@ from probe_resume.pipeline.batch.budget import BatchBudget
 from probe_resume.pipeline.batch.executor import Results, follow
 from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, RunOptions
 from probe_resume.pipeline.batch.progress import Progress
+from probe_resume.pipeline.batch.run_tasks import changed_since, find_tasks
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import digest
@@ -25,8 +26,6 @@ from probe_resume.pipeline.study.findings import Subject
 from probe_resume.pipeline.study.options import StudyOptions
 from probe_resume.pipeline.study.plan import Plan, plan_study
 from probe_resume.pipeline.study.summary import Study, summarise
-from probe_resume.pipeline.tasks.hashes import task_hashes
-from probe_resume.pipeline.tasks.load import tasks_of_run
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.tasks.manifest import relabel
 from probe_resume.pipeline.trial.options import GradingOptions
@@ -154,16 +153,10 @@ def _whole_trial(run: Path, result: Result) -> TrialFolder:
 def _same_tasks(
     manifest: RunManifest, source: str | None, ids: set[str], cache: Path
 ) -> Mapping[str, LoadedTask]:
-    try:
-        tasks = tasks_of_run(manifest, ids, source)
-        if lacking := ids - {each.task.instance_id for each in tasks}:
-            raise InputError(f"{source or manifest.source}: no task has the id {min(lacking)!r}.")
-    except InputError as problem:
-        raise InputError(f"{problem} If the run's tasks have moved, name them with --tasks.") from None
-    for name, content in task_hashes(tasks, cache).items():
-        if content != manifest.tasks.get(name):
-            raise InputError(f"Task {name!r} has changed since the run. Name the run's own with --tasks.")
-    return {loaded.task.instance_id: loaded for loaded in tasks}
+    tasks = find_tasks(manifest, ids, source, need_all=True)
+    if changed := changed_since(manifest, tasks.values(), cache):
+        raise InputError(f"Task {changed[0]!r} has changed since the run. Name the run's own with --tasks.")
+    return tasks
 
 
 def _named(result: Result) -> str:

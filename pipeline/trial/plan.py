@@ -1,5 +1,6 @@
 """One trial as plain data: all that a thread or a cluster's worker is told."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,3 +52,8 @@ class Trial:
             reported = Usage.model_validate(fields.get(f"{agent}_usage") or {}).effort
             known["effort" if agent == "actor" else "critic_effort"] = model.effort or reported
         return Result.model_validate(known | fields | {"outcome": outcome})
+
+
+def tasks_of(trials: Iterable[Trial]) -> list[LoadedTask]:
+    """Each once, in order."""
+    return list({trial.loaded.task.instance_id: trial.loaded for trial in trials}.values())

@@ -38,6 +38,19 @@ def test_validate_writes_the_gradable_tasks_and_a_manifest(cli, tmp_path, out, s
     assert (len(server.requests), rows(tmp_path / "free")[0]["outcome"]) == (asked, "excluded")
 
 
+def test_validating_more_tasks_in_one_folder_keeps_those_found_before(tmp_path, out, cache):
+    tasks = write_tasks(tmp_path, shop_row("a", difficulty="<15 min fix"), shop_row("b"))
+    for name in "ab":
+        probe_resume.validate(tasks, out, only=[name], cache=cache)
+    tiers = {"a": "easy", "b": "untiered"}
+    assert {task.instance_id: task.tier for task in probe_resume.load(out / "tasks.jsonl")} == tiers
+    assert json.loads((out / "task-manifest.json").read_text())["tiers"] == tiers
+
+    write_tasks(tmp_path, shop_row("a", problem_statement="Another task."), shop_row("b"))
+    probe_resume.validate(tasks, out, only=["b"], cache=cache)
+    assert [task.instance_id for task in probe_resume.load(out / "tasks.jsonl")] == ["b"]
+
+
 def test_errors_give_status_1_and_their_cause(cli, tasks, out):
     with ScriptedServer(lambda _: api_error(400, "odd", "no such parameter")) as server:
         done = cli("run", tasks, "--model", "m", "--base-url", server.base_url, "--out", out)
@@ -113,3 +126,4 @@ def test_a_task_with_no_prediction_is_unresolved_unbuilt_and_may_get_one_later(t
     assert grade("a") == [("a", "resolved"), ("b", "no_prediction"), ("unbuildable", "no_prediction")]
     assert grade("b") == [("a", "resolved"), ("b", "resolved"), ("unbuildable", "no_prediction")]
     assert grade("a", tmp_path / "other", only_predicted=True) == [("a", "resolved")]
+    assert grade("a", only_predicted=True) == [("a", "resolved"), ("b", "resolved")]

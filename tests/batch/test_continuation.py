@@ -59,7 +59,8 @@ def test_finished_trials_are_not_paid_for_again_and_more_go_on(run, tasks, out, 
     assert len(server.requests) == 8
     write_tasks(tasks.parent, shop_row(difficulty="1-4 hours"), shop_row("../Odd/name"))
     with ScriptedServer(repairing) as moved:
-        run(trials=2, workers=3, max_rounds=6, critic="act+s0", backend="auto", base_url=moved.base_url)
+        defaults = {"max_rounds": 6, "critic": "act+s0", "backend": "auto", "max_memory_mb": 8192}
+        run(trials=2, workers=3, base_url=moved.base_url, **defaults)
     assert len(moved.requests) == 3 * 8
     assert sorted((row["instance_id"], row["trial"], row["tier"]) for row in rows(out)) == [
         *[("../Odd/name", trial, "untiered") for trial in (0, 1)],

@@ -3,6 +3,7 @@ import pytest
 from probe_resume import InputError
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, api_error
 from probe_resume.pipeline.core.errors import CapReached
+from probe_resume.pipeline.runs.spend import read_spend
 from support.shop_agents import critic, repairing, rows, turn
 
 PRICE = "1000,1000"
@@ -24,6 +25,7 @@ def test_the_cap_pauses_the_batch_and_counts_earlier_tries(run, out, server, tmp
 
     raised = run(price=PRICE, trials=3, max_cost=one_trial * 9)
     assert (raised.outcomes, len(server.requests)) == ({"resolved": 3}, 3 * 8)
+    assert read_spend(out).replies == len(server.requests)  # the checks before a batch send none
     assert raised.spent_usd == pytest.approx(sum(row["cost_usd"] for row in rows(out)))
 
 

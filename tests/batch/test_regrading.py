@@ -83,6 +83,24 @@ def test_after_an_upgrade_a_run_goes_on_and_all_of_it_is_regraded(run, tasks, ou
     assert json.loads((out / "earlier-results.jsonl").read_text())["outcome"] == "unresolved"
 
 
+def test_a_command_that_is_refused_after_an_upgrade_leaves_the_results_in_place(run, out):
+    run(critic="none")
+    as_an_earlier_release_left_it(out)
+    before = contents(out)
+    with pytest.raises(InputError, match="set UNSET_KEY"):
+        run(critic="none", trials=2, key_variable="UNSET_KEY")
+    assert contents(out) == before
+
+
+def test_regrade_spares_the_prompts_in_a_folder_that_is_no_run(run, out, cache, tmp_path):
+    run(critic="none")
+    (mine := tmp_path / "project/prompts/critic_system.jinja").parent.mkdir(parents=True)
+    mine.write_text("A week of work")
+    with pytest.raises(InputError, match="holds prompts"):
+        probe_resume.regrade(out, tmp_path / "project", cache=cache)
+    assert mine.read_text() == "A week of work"
+
+
 def test_changed_tasks_are_used_only_when_named(tasks, out, cache, tmp_path):
     row = {"instance_id": "shop", "model_name_or_path": "m", "model_patch": patch("shop.py", BROKEN, MENDED)}
     (tmp_path / "patches.jsonl").write_text(json.dumps(row))

@@ -1,40 +1,62 @@
 """Plans the grading of what an earlier grader scored, so that a folder holds one grader's verdicts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from probe_resume.pipeline.batch.options import BatchOptions, RunOptions
+from probe_resume.pipeline.batch.run_tasks import changed_since
 from probe_resume.pipeline.core.plain import digest
-from probe_resume.pipeline.core.records import Result
+from probe_resume.pipeline.core.records import Result, TrialKey
 from probe_resume.pipeline.runs.folder import RunFolder, earlier_results
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored
-from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import tasks_of_run
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import Trial
 
 
+@dataclass(frozen=True)
+class StoredResults:
+    final: set[TrialKey]  # by today's grader
+    to_repeat: dict[TrialKey, Result]  # errors, and tasks that had no prediction
+    outdated: dict[TrialKey, Result]  # final, but by an earlier grader
+
+
+def stored_results(folder: RunFolder, has_new_grader: bool) -> StoredResults:
+    stored = StoredResults(set(), {}, earlier_results(folder.path))
+    for result in folder.results():
+        if not result.is_final:
+            stored.to_repeat[result.key] = result
+        elif has_new_grader:
+            stored.outdated[result.key] = result
+        else:
+            stored.final.add(result.key)
+            stored.outdated.pop(result.key, None)
+    return stored
+
+
 def with_regrading(
-    pending: Sequence[Trial], folder: RunFolder, manifest: RunManifest, options: BatchOptions
+    pending: Sequence[Trial],
+    stored: StoredResults,
+    folder: RunFolder,
+    manifest: RunManifest,
+    options: BatchOptions,
 ) -> tuple[list[Trial], list[Result]]:
     """`pending` with every trial that awaits regrading, and the results of those that cannot have it."""
-    earlier = earlier_results(folder.path)
-    ungraded = {}
-    for result in folder.results():
-        if result.is_final:
-            earlier.pop(result.key, None)
-        elif manifest.regraded_from and _has_claims(folder.trial(result.key)):
-            ungraded[result.key] = result
+    ungraded = {
+        key: result
+        for key, result in stored.to_repeat.items()
+        if manifest.regraded_from and _has_claims(folder.trial(key))
+    }
     trials = {trial.key: trial for trial in pending}
-    others = [result for key, result in (ungraded | earlier).items() if key not in trials]
+    others = [result for key, result in (ungraded | stored.outdated).items() if key not in trials]
     results = []
     for each in _stored_trials(others, folder, manifest, options) if others else ():
         if isinstance(each, Trial):
             trials[each.key] = each
         else:
             results.append(each)
-    for key, result in earlier.items():
+    for key, result in stored.outdated.items():
         if key in trials and result.outcome != "excluded":  # one that was excluded may now be solved
             if trials[key].agents and not folder.trial(key).loop_record():
                 del trials[key]
@@ -50,12 +72,12 @@ def _stored_trials(
     """Those that the command did not choose, rebuilt from the manifest and their folders."""
     ids = {result.instance_id for result in results}
     tasks = {each.task.instance_id: each for each in tasks_of_run(manifest, ids)}
-    hashes = task_hashes(tasks.values(), options.cache)
+    changed = set(changed_since(manifest, tasks.values(), options.cache))
     agents = RunOptions.of_run(manifest).agent_settings() if manifest.command in ("run", "review") else None
 
     def rebuilt(result: Result) -> Trial | Result:
         name, patch_file = result.instance_id, folder.trial(result.key).claim(1).patch
-        if hashes.get(name) != manifest.tasks.get(name, ""):
+        if name in changed or name not in tasks:
             fate = "has changed since the run" if name in tasks else f"is not in {manifest.source}"
             return _not_regraded(result, f"The task {fate}. Give `regrade` the tasks to use with --tasks.")
         is_prediction = manifest.patches.get(name, {}).get(result.model, digest(None)) != digest(None)

@@ -1,0 +1,57 @@
+"""`regrade`: a copy of a run, graded by today's grader."""
+
+import secrets
+from pathlib import Path
+
+from probe_resume import __version__
+from probe_resume.graders.grader import code_digest
+from probe_resume.pipeline.batch.batch import Batch, carry_out, keep_out_of_sandboxes
+from probe_resume.pipeline.batch.commands import given_limits, stored_source
+from probe_resume.pipeline.batch.options import (
+    RegradeOptions,
+    RunOptions,
+)
+from probe_resume.pipeline.batch.run_tasks import find_tasks
+from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.runs.folder import RunFolder
+from probe_resume.pipeline.runs.manifest import read_run_manifest
+from probe_resume.pipeline.tasks.hashes import task_hashes
+from probe_resume.pipeline.tasks.sources import pinned_source
+
+
+def regrade_run(run: Path, out: Path, given: RegradeOptions) -> Batch:
+    old = read_run_manifest(run)
+    if run.resolve() == out.resolve():
+        raise InputError("`regrade` keeps the run as it is. Choose another --out.")
+    changes = given.model_dump(exclude_unset=True, exclude={"tasks"})
+    options = RunOptions.of_run(old, **changes)
+    source = pinned_source(given.tasks, options.loader) if given.tasks else old.source
+    tasks = list(find_tasks(old, old.tasks, source, need_all=False).values())
+    keep_out_of_sandboxes(tasks, {"--out": out, "The cache": options.cache})
+    hashes = task_hashes(tasks, options.cache)
+    if not given.tasks and (changed := [name for name in hashes if hashes[name] != old.tasks[name]]):
+        raise InputError(
+            f"Task {changed[0]!r} has changed since the run. To grade against the tasks as they are now, "
+            f"give --tasks {source}."
+        )
+    binding = options.to_store("binding")
+    manifest = old.model_copy(
+        update={
+            "run_id": secrets.token_hex(8),
+            "regraded_from": old.run_id,
+            "version": __version__,
+            "grader": code_digest(),
+            "source": stored_source(source),
+            "settings": old.settings | {name: binding[name] for name in changes.keys() & binding.keys()},
+            "tasks": old.tasks | hashes,
+            "given_limits": given_limits(tasks, options),
+        }
+    )
+    with RunFolder(out) as folder:
+        if not (begun := folder.manifest()):
+            folder.copy_from(run, manifest.model_copy(update={"grader": ""}))  # nothing is graded by ours yet
+        elif begun.regraded_from != old.run_id:
+            raise InputError(f"{out} holds another run. Choose another --out.")
+        else:
+            manifest = folder.reconcile(manifest, {})
+        return carry_out(folder, manifest, [], options)
