@@ -19,7 +19,8 @@ def answer(arguments: list[str]) -> list[object]:
     signal.setitimer(signal.ITIMER_VIRTUAL, float(seconds))  # CPU time, so that load changes no verdict
     findings: list[object] = []
     for parse in [PARSER_REGISTRY[name] for name in names]:
-        with suppress(ValueError, LookupError):  # a broken report, in which no test is seen to pass
+        # A broken report, in which no test is seen to pass.
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
             findings.extend(parse(log, None).items())
     return findings
 

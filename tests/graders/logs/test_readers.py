@@ -24,6 +24,12 @@ def test_a_rarer_runner_is_read_by_the_swebench_package():
 
 
 @pytest.mark.slow
+def test_a_report_of_the_wrong_shape_passes_nothing():
+    log = './node_modules/.bin/mocha tests/run.js --reporter json\n{"failures": null}'
+    assert read_log("parse_log_prismjs", log) == {}
+
+
+@pytest.mark.slow
 def test_a_borrowed_parser_that_takes_too_long_passes_nothing(monkeypatch):
     monkeypatch.setattr(borrowed, "CPU_SECONDS", 0.01)
     assert read_log("parse_log_tap", "ok 1 adds\n" * 500_000) == {}
