@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from probe_resume.graders.answer_key import HarborVerifier, Unsupported
 from probe_resume.graders.grader import Grader
+from probe_resume.graders.harbor.start import verifier_start
 from probe_resume.pipeline.core.errors import InputError, Ungradable
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.runs.trial_folder import EnvironmentRecord
@@ -13,7 +14,6 @@ from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
-from probe_resume.pipeline.tasks.formats.harbor_verifier import verifier_start
 from probe_resume.pipeline.tasks.leaks import without_leaks
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.trial.options import GradingOptions
