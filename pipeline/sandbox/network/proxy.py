@@ -178,9 +178,9 @@ class _Client:
         url = urlsplit(f"http://{target}" if method == "CONNECT" else target)
         if url.scheme not in PORTS or not url.hostname:
             raise ValueError("it needs a whole http or https URL")
-        target = (url.path or "/") + f"?{url.query}" * ("?" in target)
+        query = f"?{url.query}" if "?" in target else ""
         host, port = host_name(url.hostname), url.port or PORTS[url.scheme]
-        return Request(method, url.scheme, host, port, target, headers, bytes(body))
+        return Request(method, url.scheme, host, port, (url.path or "/") + query, headers, bytes(body))
 
     def open_tunnel(self) -> None:
         self._write(h11.Response(status_code=200, headers=[], reason="OK"))

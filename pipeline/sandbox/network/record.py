@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from probe_resume.pipeline.core.plain import Plain, digest
+from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.network.messages import (
     CHUNK_BYTES,
     Headers,
@@ -27,6 +28,7 @@ from probe_resume.pipeline.sandbox.network.upstream import Upstream
 # What a client has already differs between states, so the record always holds the whole, plain body.
 _PARTIAL = ("range", "if-range", "if-match", "if-none-match", "if-modified-since", "if-unmodified-since")
 _SECONDS_TO_FINISH = 1800
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class Download(Plain):
@@ -131,7 +133,8 @@ class Recorder:
         """Waits for the downloads that their clients left early."""
         self._deadline = time.monotonic() + _SECONDS_TO_FINISH
         with self._changed:
-            self._changed.wait_for(lambda: not self._under_way)
+            while not self._changed.wait_for(lambda: not self._under_way, _SECONDS_BETWEEN_LOOKS):
+                check_interruption()
             self._deadline = float("inf")
             return Record(downloads=self._downloads, refused=self._refused)
 
@@ -139,7 +142,7 @@ class Recorder:
     def _downloading(self, request: Request) -> Iterator[Response]:
         plain = (*without(request.headers, *_PARTIAL, "accept-encoding"), ("accept-encoding", "identity"))
         with self._upstream.respond(replace(request, headers=plain)) as response:
-            if response.status >= 500 or response.status in (408, 429):
+            if _may_pass(response):
                 self.failed[request.url] = f"status {response.status}"
                 yield response
                 return
@@ -181,8 +184,20 @@ class Recorder:
 
 def _name(request: Request) -> str:
     """A login is marked, so that the challenge which asked for it is not given again. It is never stored."""
-    marks = [digest(request.body)] * bool(request.body) + ["login"] * bool(request.header("authorization"))
-    return " ".join([request.method, request.url, *marks])
+    words = [request.method, request.url]
+    if request.body:
+        words.append(digest(request.body))
+    if request.header("authorization"):
+        words.append("login")
+    return " ".join(words)
+
+
+def _may_pass(response: Response) -> bool:
+    """A fault of the site, or its rate limit, for which some sites send a 403."""
+    headers = dict(response.headers)
+    if response.status == 403:
+        return "retry-after" in headers or headers.get("x-ratelimit-remaining") == "0"
+    return response.status >= 500 or response.status in (408, 429)
 
 
 def _stored(download: Download, bodies: Path) -> Response:

@@ -1,5 +1,6 @@
 """Sends an allowed request on to its host or mirror. Redirects go back to the client, to be judged anew."""
 
+import re
 import socket
 import ssl
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ from probe_resume.pipeline.sandbox.network.policy import Access, is_address, is_
 
 _TIMEOUT = Timeout(connect=20, read=120)
 _IDLE_CONNECTIONS = 64
+_END_OF_NAME = re.compile(r"[/\\;#]")  # in a path, as one server or another reads it
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def route(request: Request, access: Access, resolve: Callable[[str], Sequence[st
     if not access.allows(request.host):
         raise Refused("unlisted")
     if url := access.mirrors.get(request.host):
-        if ".." in unquote(request.target.partition("?")[0]).replace("\\", "/").split("/"):
+        if ".." in _END_OF_NAME.split(unquote(request.target.partition("?")[0])):
             raise Refused("unlisted")  # it would leave the mirror's folder
         mirror = urlsplit(url)
         host, port = mirror.hostname or "", mirror.port or PORTS[mirror.scheme]

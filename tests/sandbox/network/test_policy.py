@@ -66,7 +66,7 @@ def test_a_mirror_may_be_private_and_serves_only_its_own_folder():
         route(get("a.example", "/x?y=../z"), access, no_look_up).request.url
         == "http://10.0.0.5:81/a/x?y=../z"
     )
-    for target in ("/../b", "/x/%2e%2e/%2E%2E/b", "/..%2fb"):
+    for target in ("/../b", "/x/%2e%2e/%2E%2E/b", "/..%2fb", "/..#", "/..;/b"):
         assert refusal(get("a.example", target), access, no_look_up) == "unlisted"
     assert refusal(get("10.0.0.5"), access, no_look_up) == "unlisted"
 

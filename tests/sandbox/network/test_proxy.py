@@ -11,12 +11,15 @@ import subprocess
 import sys
 import tarfile
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
+from probe_resume.pipeline.core.errors import BatchStopped
+from probe_resume.pipeline.sandbox.interruption import interruptible
 from probe_resume.pipeline.sandbox.network import proxy, upstream
 from probe_resume.pipeline.sandbox.network.certificates import Authority, authority
+from probe_resume.pipeline.sandbox.network.messages import Request
 from probe_resume.pipeline.sandbox.network.policy import Access
 from probe_resume.pipeline.sandbox.network.record import Recorder, Replay
 from probe_resume.pipeline.sandbox.network.upstream import Upstream
@@ -136,6 +139,26 @@ def test_the_record_holds_whole_bodies_and_no_failure(recorder, through, site, t
     assert record.is_whole(tmp_path / "bodies")
     (tmp_path / "bodies" / hashlib.sha256(b"1").hexdigest()).unlink()
     assert not record.is_whole(tmp_path / "bodies")
+
+
+@pytest.mark.parametrize("sign", [{"X-RateLimit-Remaining": 0}, {"Retry-After": 60}])
+def test_a_rate_limit_is_not_recorded_as_the_sites_answer(sign, recorder, through, site):
+    site.pages |= {"/a/limited": (403, sign, b""), "/a/closed": (403, {"X-RateLimit-Remaining": 59}, b"")}
+    through(recorder, "curl -s https://a.example/limited https://a.example/closed")
+    assert list(recorder.record().downloads) == ["GET https://a.example/closed"]
+    assert list(recorder.failed) == ["https://a.example/limited"]
+
+
+def test_waiting_for_a_download_can_be_interrupted(recorder):
+    def stop():
+        raise BatchStopped
+
+    with ExitStack() as download:
+        download.enter_context(recorder.respond(Request("GET", "https", "a.example", 443, "/one")))
+        (at_the_latest := threading.Timer(30, download.close)).start()
+        with interruptible(stop), pytest.raises(BatchStopped):
+            recorder.record()
+        at_the_latest.cancel()
 
 
 def test_a_record_has_a_limit(outside, through, tmp_path):
