@@ -105,7 +105,12 @@ def _zip_members(stream: IO[bytes]) -> _Members:
         shutil.copyfileobj(stream, seekable)
         with zipfile.ZipFile(seekable) as archive:
             for member in archive.infolist():
-                with archive.open(member) as content:
+                try:
+                    content = archive.open(member)
+                except (RuntimeError, zipfile.BadZipFile) as error:  # encrypted, or packed in an unknown way
+                    log.debug("%s cannot be opened: %s", member.filename, error)
+                    continue
+                with content:
                     yield member.filename, content
 
 

@@ -18,6 +18,7 @@ from probe_resume.pipeline.core.cache import cached
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.line_index import Contents, LineIndex, Place, squeezed
+from probe_resume.pipeline.environments.spec import ImageEnvironment
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot, TooLarge
 from probe_resume.pipeline.tasks.answer_lines import Addition, Holder, additions, holders, is_test_code
 from probe_resume.pipeline.tasks.loaded import LoadedTask
@@ -49,7 +50,7 @@ def without_leaks(
 
     Raises Ungradable where the answer is there and the task does not `validate` without what holds it.
     """
-    leaks = find_leaks(loaded.key, loaded.task.statement, initial, cache)
+    leaks = find_leaks(loaded, initial, cache)
     if not leaks:
         return initial, ()
     found = f"The prepared state holds the answer, in {some(sorted({leak.where for leak in leaks}))}"
@@ -76,11 +77,17 @@ def without_leaks(
     raise Ungradable("invalid_task", detail, failures[0].log)
 
 
-def find_leaks(key: AnswerKey, statement: str, state: Snapshot, cache: Path) -> list[Leak]:
+def find_leaks(loaded: LoadedTask, state: Snapshot, cache: Path) -> list[Leak]:
+    key, statement, environment = loaded.key, loaded.task.statement, loaded.task.environment
+
     def search(entry: Path) -> None:
         entry.write_text(json.dumps(sorted(set(_Search(key, statement, state, cache).leaks()))))
 
-    entry = cached(cache / "searches" / f"{digest(state.identity, key, statement, _VERSION)}.json", search)
+    # What we build keeps its identity when it is built anew, and may then hold later releases.
+    is_pulled = isinstance(environment, ImageEnvironment) and environment.image
+    builds = [] if is_pulled else [name for name, _ in state.stored_layers()]
+    name = digest(state.identity, key, statement, _VERSION, *builds)
+    entry = cached(cache / "searches" / f"{name}.json", search)
     return [Leak(*leak) for leak in json.loads(entry.read_bytes())]
 
 
@@ -119,9 +126,9 @@ class _Search:
                     if is_material or f"/{place.member or place.path}".endswith(same_file):
                         yield Leak(str(place), *self._copy_around(place, addition))
         for text, even_if_given in self._key_files():
-            for place in self._contents.holding(
-                [whole] if len(whole := squeezed(text)) >= _SHORTEST_COPY else []
-            ):
+            if len(whole := squeezed(text)) < _SHORTEST_COPY:
+                continue
+            for place in self._contents.holding([whole]):
                 is_meant = place.path in self._statement or (
                     not even_if_given and self._is_to_be_worked_on(place)
                 )

@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import tarfile
+import time
 import zipfile
 
 import pyarrow
@@ -79,6 +80,12 @@ def test_lines_are_found_in_archives_of_any_name_and_damage_is_passed_over(form)
     }
 
 
+def test_a_member_of_a_zip_that_cannot_be_opened_hides_no_other():
+    packed = bytearray(zipped({"encrypted": BROKEN, "lib/shop.py": FIX}))
+    packed[packed.index(b"PK\1\2") + 8] |= 1  # the flag for that, in the central directory
+    assert Place("/a.zip", "lib/shop.py") in contents_of({"/a.zip": packed}).holding(lines_of(FIX))
+
+
 def test_a_replaced_file_is_not_found():
     assert not contents_of({"/shop.py": FIX}, {"/shop.py": b""}).holding(lines_of(FIX))
 
@@ -113,7 +120,7 @@ def test_each_format_is_searched_on_each_backend(lookalikes, form, any_backend, 
         any_backend.derive(states.initial, script, 60) as below,
         any_backend.derive(below, "rm -r /opt/deleted", 60) as state,
     ):
-        found = find_leaks(loaded.key, loaded.task.statement, state, cache)
+        found = find_leaks(loaded, state, cache)
     assert {leak.remove for leak in found} == set(list(planted)[:3])
 
 
@@ -174,6 +181,16 @@ def test_a_later_release_that_a_tool_needs_gives_way_to_the_projects_own(tmp_pat
         assert dict(task.initial.read(["/opt/tool/till/sums.py"])).popitem()[1].data == BROKEN.encode()
 
 
+@pytest.mark.slow
+def test_an_environment_that_is_built_anew_is_searched_anew(backend, initial, tmp_path, cache):
+    """Its requirements may have moved on to a release with the fix, though its recipe is the same."""
+    (loaded,) = load_tasks(str(write_tasks(tmp_path)))
+    with backend.derive(initial, f"touch /opt/earlier # {tmp_path} {time.time()}", 60) as state:
+        assert find_leaks(loaded, state, cache) == []
+        (state.layers[-1] / "shop.py").write_text(MENDED)
+        assert [leak.where for leak in find_leaks(loaded, state, cache)] == ["/shop.py"]
+
+
 def test_another_project_may_share_a_small_part_of_a_large_change(backend, initial, tmp_path, cache):
     shared = "".join(f"print('the same line of a template, number {n}')\n" for n in range(3))
     own = "".join(f"RATE_NUMBER_{n} = {n}\n" for n in range(40))
@@ -181,4 +198,4 @@ def test_another_project_may_share_a_small_part_of_a_large_change(backend, initi
     (loaded,) = load_tasks(str(write_tasks(tmp_path, shop_row(patch=fix))))
     script = f'for x in other till; do mkdir /opt/$x; printf "{shared}" >/opt/$x/debug.py; done'
     with backend.derive(initial, script, 60) as state:
-        assert [leak.where for leak in find_leaks(loaded.key, "", state, cache)] == ["/opt/till/debug.py"]
+        assert [leak.where for leak in find_leaks(loaded, state, cache)] == ["/opt/till/debug.py"]
