@@ -1,42 +1,35 @@
 """Which cached images an environment is made of."""
 
 import posixpath
-import re
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from docker.errors import APIError
-
 from probe_resume.pipeline.core.cache import cached
-from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
+from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.environments.requirements import requirements_of, variables_of
 from probe_resume.pipeline.environments.sources import folder_contents, source_layers
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environment, ImageEnvironment, Source
 from probe_resume.pipeline.sandbox.docker import python_environment
+from probe_resume.pipeline.sandbox.docker.building import build_dockerfile
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
-from probe_resume.pipeline.sandbox.docker.engine import Engine, explain
 from probe_resume.pipeline.sandbox.docker.image_cache import Image, ImageCache
 from probe_resume.pipeline.sandbox.docker.lease import RUN_LABEL
 from probe_resume.pipeline.sandbox.docker.reading import Reader
 from probe_resume.pipeline.sandbox.docker.sandbox import DockerSandbox, DockerSnapshot, Root
 from probe_resume.pipeline.sandbox.docker.writing import plan_edits
-from probe_resume.pipeline.sandbox.images.backoff import notice_limit, registry_of
+from probe_resume.pipeline.sandbox.images.backoff import registry_of
+from probe_resume.pipeline.sandbox.images.source import variables_in
 from probe_resume.pipeline.sandbox.images.store import Availability
 from probe_resume.pipeline.sandbox.interface import Entry
-from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.layers.stack import parts
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH, Launch
-
-_PULLED = "Status: Downloaded newer image for "
-_STEP_DONE = re.compile(r" ---> ([0-9a-f]{12})\n")
 
 
 class _Survey(Plain):
@@ -124,7 +117,7 @@ class Recipes:
         cache, source = self._host.limits.cache, environment.source
         name = self._base_image(environment)
         image, config = self._without_volumes(held.enter_context(self._images.pulled(name)), held)
-        variables = _variables(config)
+        variables = variables_in(config.get("Env"))
         setting_up = Launch(workdir="/", env=variables)
 
         def add_python(sandbox: DockerSandbox) -> None:
@@ -171,7 +164,7 @@ class Recipes:
 
         if not found.has_workdir:
             image = held.enter_context(self._after_writing(image, workdir, add_workdir))
-        variables = _variables(config) | environment.env
+        variables = variables_in(config.get("Env")) | environment.env
         return self.prepared(image, Launch(workdir=workdir, env=variables, setup=environment.shell_setup))
 
     def _pulled_or_built(self, environment: ImageEnvironment) -> Image:
@@ -179,11 +172,11 @@ class Recipes:
             return self._images.pulled(environment.image)
         folder = environment.build_context
         assert folder
-        return self._images.built(
-            _dockerfile_key(environment),
-            None,
-            lambda reference: _build_dockerfile(self._host.engine, self._images, folder, reference),
-        )
+
+        def build(reference: str) -> None:
+            build_dockerfile(self._host.engine, folder, reference, self._images.adopt, labels={RUN_LABEL: ""})
+
+        return self._images.built(_dockerfile_key(environment), None, build)
 
     def _without_volumes(self, image: Image, held: ExitStack) -> tuple[Image, dict[str, Any]]:
         """The image to use, and the original's configuration.
@@ -198,9 +191,8 @@ class Recipes:
                 api.import_image_from_data(container.export(), *reference.split(":"))
 
         if config.get("Volumes"):
-            return held.enter_context(
-                self._images.built(digest(image.key, "no volumes"), image, copy)
-            ), config
+            plain = self._images.built(digest(image.key, "no volumes"), image, copy)
+            return held.enter_context(plain), config
         return image, config
 
     @contextmanager
@@ -212,41 +204,3 @@ class Recipes:
 def _dockerfile_key(environment: ImageEnvironment) -> str:
     assert environment.build_context
     return digest("Dockerfile", folder_contents(environment.build_context))
-
-
-def _variables(config: dict[str, Any]) -> dict[str, str]:
-    return {name: value for name, _, value in (pair.partition("=") for pair in config.get("Env") or ())}
-
-
-def _build_dockerfile(engine: Engine, cache: ImageCache, folder: Path, reference: str) -> None:
-    """Unlike a sandbox, a build has the engine's network."""
-    earlier = set(engine.api.images(quiet=True, all=True))
-    log: deque[str] = deque(maxlen=20)
-    steps: list[str] = []
-    complaint = ""
-    try:
-        events = engine.api.build(str(folder), reference, forcerm=True, decode=True, labels={RUN_LABEL: ""})
-        for event in events:
-            check_interruption()
-            complaint = event.get("error", complaint)
-            if event.get("status", "").startswith(_PULLED):
-                cache.adopt(event["status"].removeprefix(_PULLED), earlier)
-            log.append(event.get("stream", ""))
-            steps += _STEP_DONE.findall(log[-1])
-    except APIError as error:
-        complaint = explain(error)
-    finally:
-        _remove_unused(engine, steps, earlier)
-    if complaint:
-        notice_limit(complaint)
-        why = f"{complaint}\n{''.join(log)[-1500:]}".strip()
-        raise HarnessFault(f"{folder / 'Dockerfile'} could not be built: {why}")
-
-
-def _remove_unused(engine: Engine, steps: list[str], earlier: set[str]) -> None:
-    """The steps of a failed build or of an earlier stage. The engine keeps those that an image rests on."""
-    for step in reversed(steps):
-        found = engine.find_image(step)
-        if found and found["Id"] not in earlier and not found["RepoTags"]:
-            with suppress(APIError):
-                engine.api.remove_image(step, noprune=True)

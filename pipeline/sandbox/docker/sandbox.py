@@ -211,8 +211,11 @@ def _require_plain_accounts(files: Reader) -> None:
 
 def _container_with(edits: Edits, root: Root, image: Image, read_only: bool) -> Container:
     host, launch = root.host, root.launch
-    # A deletion takes effect by a commit, and the engine writes nothing into a read-only container.
-    stages = [edits.whiteouts] * bool(edits.deleted) + [edits.contents] * bool(edits.written and read_only)
+    stages = []
+    if edits.deleted:  # a deletion takes effect by a commit
+        stages.append(edits.whiteouts)
+    if edits.written and read_only:  # the engine writes nothing into a read-only container
+        stages.append(edits.contents)
     with ExitStack() as staged, ExitStack() as on_failure:
         for archive in stages:
             with Container(host, image) as stage:

@@ -6,9 +6,10 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
+from probe_resume.pipeline.sandbox.docker.building import build_dockerfile
 from probe_resume.pipeline.sandbox.docker.engine import Engine, engine_faults
 from probe_resume.pipeline.sandbox.images.archives import read_saved
-from probe_resume.pipeline.sandbox.images.backoff import BUILDS, notice_limit
+from probe_resume.pipeline.sandbox.images.backoff import BUILDS
 from probe_resume.pipeline.sandbox.images.source import Delivery, Source
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 
@@ -71,21 +72,12 @@ class Dockerfile(Source):
     def deliver(self, scratch: Path, unwanted: Mapping[str, int]) -> Iterator[Delivery]:
         tag = f"probe-resume-unpacking:{secrets.token_hex(8)}"
         with closing(Engine()) as engine:
-            self._build(engine, tag)
+            with engine_faults(f"build {self._folder / 'Dockerfile'}"):
+                # Without the cache, no step belongs to another build as well, so all can be removed.
+                build_dockerfile(engine, self._folder, tag, nocache=True)
             try:
                 with EngineImage(tag).deliver(scratch, unwanted) as delivery:
                     yield delivery
             finally:
                 with engine_faults(f"remove {tag}"):
                     engine.api.remove_image(tag)
-
-    def _build(self, engine: Engine, tag: str) -> None:
-        action, log = f"build {self._folder / 'Dockerfile'}", ""
-        with engine_faults(action):
-            # Without the cache, no step belongs to another build as well, so all can be removed.
-            for event in engine.api.build(str(self._folder), tag, nocache=True, forcerm=True, decode=True):
-                check_interruption()
-                if "error" in event:
-                    notice_limit(event["error"])
-                    raise HarnessFault(f"Docker could not {action}: {event['error']}\n{log}".strip())
-                log = (log + event.get("stream", ""))[-1500:]

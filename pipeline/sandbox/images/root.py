@@ -8,7 +8,7 @@ from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.spec import ImageEnvironment
 from probe_resume.pipeline.sandbox.images.catalogue import Catalogue
-from probe_resume.pipeline.sandbox.images.source import Source
+from probe_resume.pipeline.sandbox.images.source import Source, variables_in
 from probe_resume.pipeline.sandbox.images.unpacked import ImageInUse
 from probe_resume.pipeline.sandbox.interface import Entry
 from probe_resume.pipeline.sandbox.layers.editing import write_layer
@@ -40,7 +40,8 @@ def unpack_image(
     workdir = _real_path(stack, posixpath.join("/", config.workdir or "", environment.workdir or ""))
     files = _RUNTIME_FILES | ({} if stack.find(workdir) else {workdir: _FOLDER})
     top = image.layer(digest(config.layers, files), lambda folder: write_layer(folder, files, stack, owner))
-    launch = Launch(workdir=workdir, env=config.variables() | environment.env, setup=environment.shell_setup)
+    variables = variables_in(config.env) | environment.env
+    launch = Launch(workdir=workdir, env=variables, setup=environment.shell_setup)
     return Root((*layers, top), launch, image)
 
 

@@ -1,7 +1,7 @@
 """What an image says about itself, and what a source hands over for unpacking."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +20,10 @@ class ImageConfig(BaseModel, frozen=True, validate_by_name=True):
     env: tuple[str, ...] | None = Field(None, validation_alias=AliasPath("config", "Env"))
     workdir: str | None = Field(None, validation_alias=AliasPath("config", "WorkingDir"))
 
-    def variables(self) -> dict[str, str]:
-        return {name: value for name, _, value in (pair.partition("=") for pair in self.env or ()) if name}
+
+def variables_in(env: Iterable[str] | None) -> dict[str, str]:
+    """From an image's `Env`, which lists NAME=value."""
+    return {name: value for name, _, value in (pair.partition("=") for pair in env or ()) if name}
 
 
 @dataclass(frozen=True)

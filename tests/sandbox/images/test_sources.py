@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import secrets
 import shutil
 import subprocess
 
@@ -158,13 +159,20 @@ class TestEngine:
         request.getfixturevalue("no_engine")
         assert run(empty_backend, "cat /a", image=tag) == "new"
 
+    def test_a_failed_build_leaves_nothing_in_the_engine(self, empty_backend, engine, context):
+        mark = f"test={secrets.token_hex(4)}"
+        (context / "Dockerfile").write_text(f"FROM scratch\nLABEL {mark}\nCOPY absent /\n")
+        with pytest.raises(HarnessFault, match="absent"):
+            run(empty_backend, ":", build_context=context)
+        assert engine.api.images(all=True, filters={"label": mark}) == []
+
     def test_builds_a_dockerfile_once_for_each_content(self, empty_backend, engine, context, request):
         for text in ("old", "new"):
             (context / "a").write_text(text)
             assert run(empty_backend, "cat /a", build_context=context) == text
         (context / "Dockerfile").rename(context.with_name("Dockerfile"))
         (context / "Dockerfile").write_text("FROM scratch\nCOPY absent /\n")
-        with pytest.raises(HarnessFault, match=r"could not build .*Dockerfile.*absent"):
+        with pytest.raises(HarnessFault, match=r"Dockerfile could not be built.*absent"):
             run(empty_backend, ":", build_context=context)
         context.with_name("Dockerfile").rename(context / "Dockerfile")
         request.getfixturevalue("no_engine")
