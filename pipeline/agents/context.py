@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints, Losses, step_key
 from probe_resume.pipeline.agents.meter import Meter, OutOfBudget
 from probe_resume.pipeline.agents.models.interface import Message, Model, Reply, Tool

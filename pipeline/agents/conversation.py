@@ -8,7 +8,7 @@ from typing import Self
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Message, Reply, Tool, ToolCall
 from probe_resume.pipeline.agents.shortening import shorten, shorter_if_rejected, size
-from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
+from probe_resume.pipeline.agents.tools.arguments import MAX_ARGUMENTS
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.core.text import storable

@@ -148,7 +148,7 @@ def keep_out_of_sandboxes(tasks: Iterable[LoadedTask], places: Mapping[str, Path
 def _check_agents(trial: Trial, source: str, out: Path, options: BatchOptions, capped: bool) -> None:
     """So that what is wrong is one message, rather than each trial's error."""
     # Imported here, since grading a patch needs no model.
-    from probe_resume.pipeline.agents.choose_actor import prepare_agent
+    from probe_resume.pipeline.agents.actors.choose import prepare_agent
     from probe_resume.pipeline.trial.solve import check_models
 
     assert trial.agents

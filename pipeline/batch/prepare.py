@@ -27,7 +27,7 @@ _OVER_THE_CAP = (
 
 def prepare_tasks(source: str, options: PrepareOptions) -> dict[str, Exception | None]:
     """Returns what went wrong, by task."""
-    from probe_resume.pipeline.agents.choose_actor import prepare_agent
+    from probe_resume.pipeline.agents.actors.choose import prepare_agent
 
     def build(loaded: LoadedTask) -> tuple[str, Exception | None]:
         try:

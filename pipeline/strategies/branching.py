@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from probe_resume.pipeline.agents.actor import actor_loop, brief_actor
-from probe_resume.pipeline.agents.tool_loop import Action, action
-from probe_resume.pipeline.agents.tools import BadCall, SnapshotName
+from probe_resume.pipeline.agents.actors.model import actor_loop, brief_actor
+from probe_resume.pipeline.agents.tools.arguments import BadCall, SnapshotName
+from probe_resume.pipeline.agents.tools.loop import Action, action
 from probe_resume.pipeline.sandbox.interface import (
     MAX_OUTPUT_BYTES,
     CommandResult,

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from probe_resume.pipeline.agents.actor import actor_loop, brief_actor
-from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.actors.interface import GaveUp
+from probe_resume.pipeline.agents.actors.model import actor_loop, brief_actor
 from probe_resume.pipeline.agents.conversation import Conversation
 from probe_resume.pipeline.agents.critics.model import ModelCritic
 from probe_resume.pipeline.core.records import Event

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 
-from probe_resume.pipeline.agents.actor_interface import Actor
-from probe_resume.pipeline.agents.choose_actor import open_actor
+from probe_resume.pipeline.agents.actors.choose import open_actor
+from probe_resume.pipeline.agents.actors.interface import Actor
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import open_critic
 from probe_resume.pipeline.agents.critics.interface import TrialCritic, Verdict
-from probe_resume.pipeline.agents.trajectory import trajectory_of
+from probe_resume.pipeline.agents.critics.trajectory import trajectory_of
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import AuditedCheck, Event, VerdictName
 from probe_resume.pipeline.sandbox.interface import Resource, Sandbox, Snapshot

@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import cast
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.actors.choose import check_agent
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints
-from probe_resume.pipeline.agents.choose_actor import check_agent
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import check_critic
-from probe_resume.pipeline.agents.host_tmux import with_tmux
 from probe_resume.pipeline.agents.meter import Meter, OutOfBudget, OutOfTime
 from probe_resume.pipeline.agents.models.interface import Model
 from probe_resume.pipeline.agents.prompts.custom import check_templates
+from probe_resume.pipeline.agents.prompts.ways_to_test import ways_to_test
 from probe_resume.pipeline.agents.settings import REVIEW, AgentSettings
+from probe_resume.pipeline.agents.tools.terminal import with_tmux
 from probe_resume.pipeline.agents.transcript import Transcript
-from probe_resume.pipeline.agents.visible_tests import ways_to_test
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.records import Agent

@@ -7,19 +7,19 @@ from functools import partial
 from pathlib import Path
 
 from probe_resume.graders.grader import Graded
-from probe_resume.pipeline.agents.actor import actor_loop, brief_actor
-from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.actors.choose import is_command_line
+from probe_resume.pipeline.agents.actors.interface import GaveUp
+from probe_resume.pipeline.agents.actors.model import actor_loop, brief_actor
 from probe_resume.pipeline.agents.checkpoints.interface import going_back
 from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
-from probe_resume.pipeline.agents.choose_actor import is_command_line
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import open_critic
-from probe_resume.pipeline.agents.host_tmux import with_tmux
 from probe_resume.pipeline.agents.meter import Account, Meter, OutOfBudget, OutOfTime
 from probe_resume.pipeline.agents.models.metered import connect
+from probe_resume.pipeline.agents.prompts.ways_to_test import ways_to_test
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
+from probe_resume.pipeline.agents.tools.terminal import with_tmux
 from probe_resume.pipeline.agents.transcript import Transcript
-from probe_resume.pipeline.agents.visible_tests import ways_to_test
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Agent, Event
 from probe_resume.pipeline.runs.trial_folder import TrialFolder

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from probe_resume.pipeline.agents.context import TrialContext
+from probe_resume.pipeline.agents.critics.trajectory import trajectory_of
 from probe_resume.pipeline.agents.models.interface import Message, ToolCall
-from probe_resume.pipeline.agents.trajectory import trajectory_of
 from probe_resume.pipeline.core.records import Event
 
 DEPTHS = (25, 50, 75)  # per cent of the turns up to the first claim

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from probe_resume.pipeline.agents.terminal import script_for
-from probe_resume.pipeline.agents.tools import BadCall, Keystrokes, SnapshotName, parse
+from probe_resume.pipeline.agents.tools.arguments import BadCall, Keystrokes, SnapshotName, parse
+from probe_resume.pipeline.agents.tools.terminal import script_for
 from probe_resume.pipeline.core.records import Event
 from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
 from probe_resume.pipeline.strategies.branching import Branches

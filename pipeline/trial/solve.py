@@ -69,7 +69,7 @@ def check_models(agents: AgentSettings, capped: bool) -> None:
 
 def agent_hashes(agents: AgentSettings) -> dict[str, str | None]:
     """Of the text and code that the settings only name."""
-    from probe_resume.pipeline.agents.choose_actor import agent_content
+    from probe_resume.pipeline.agents.actors.choose import agent_content
     from probe_resume.pipeline.agents.critics.choose import critic_content
     from probe_resume.pipeline.strategies.solve import find_strategy
 
@@ -92,9 +92,9 @@ def _run_loop(
 ) -> tuple[SearchResult, Meter, Transcript]:
     """From the folder's checkpoint, where there is one."""
     # Imported here, since grading a patch needs no model.
+    from probe_resume.pipeline.agents.actors.choose import equipped
     from probe_resume.pipeline.agents.checkpoints.interface import going_back
     from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
-    from probe_resume.pipeline.agents.choose_actor import equipped
     from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
     from probe_resume.pipeline.agents.models.metered import connect
     from probe_resume.pipeline.strategies.solve import solve
@@ -130,7 +130,7 @@ def _review(patch: bytes, initial: Snapshot) -> "Strategy":
 def _our_paths(agents: AgentSettings) -> tuple[str, ...]:
     """What we put into the agents' sandboxes."""
     from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
-    from probe_resume.pipeline.agents.host_tmux import BORROWED_PATHS
+    from probe_resume.pipeline.agents.tools.terminal import BORROWED_PATHS
 
     return OUR_PATHS + (BORROWED_PATHS if agents.terminal else ())
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from probe_resume.pipeline.agents.actor_interface import Actor, GaveUp
+    from probe_resume.pipeline.agents.actors.interface import Actor, GaveUp
     from probe_resume.pipeline.agents.critics.interface import Critic, Verdict
     from probe_resume.pipeline.agents.models.interface import (
         ContextOverflow,
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         ToolCall,
     )
     from probe_resume.pipeline.agents.models.settings import ModelSettings
-    from probe_resume.pipeline.agents.python_actor import Job
+    from probe_resume.pipeline.agents.user_code.job import Job
     from probe_resume.pipeline.api import (
         OpenTask,
         grade,
@@ -101,7 +101,7 @@ __all__ = [
 
 # Imported on first use, so that the command starts at once.
 _HOMES = {
-    "agents.actor_interface": ("Actor", "GaveUp"),
+    "agents.actors.interface": ("Actor", "GaveUp"),
     "agents.critics.interface": ("Critic", "Verdict"),
     "agents.models.interface": (
         "ContextOverflow",
@@ -114,7 +114,7 @@ _HOMES = {
         "ToolCall",
     ),
     "agents.models.settings": ("ModelSettings",),
-    "agents.python_actor": ("Job",),
+    "agents.user_code.job": ("Job",),
     "api": (
         "OpenTask",
         "grade",

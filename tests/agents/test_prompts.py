@@ -8,8 +8,8 @@ import pytest
 from probe_resume import Entry, InputError, ModelSettings
 from probe_resume.pipeline.agents.prompts import bundled_templates, format_1_templates
 from probe_resume.pipeline.agents.prompts.custom import check_templates, choose_templates, write_templates
+from probe_resume.pipeline.agents.prompts.ways_to_test import ways_to_test
 from probe_resume.pipeline.agents.settings import AgentSettings
-from probe_resume.pipeline.agents.visible_tests import ways_to_test
 from probe_resume.pipeline.runs.prompts import prompts_digest
 from support.arms import ACCEPT, SUBMIT, bash, reject, text_of
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from probe_resume.pipeline.agents import python_actor
+from probe_resume.pipeline.agents.actors import python as python_actor
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.scripted import Say, api_error
-from probe_resume.pipeline.agents.python_actor import import_agent
+from probe_resume.pipeline.agents.user_code.job import import_agent
 from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault
 from support.arms import ACCEPT, Clock, reject, text_of
 

@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_resume.pipeline.agents import context, conversation, tool_loop
+from probe_resume.pipeline.agents import context, conversation
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.interface import Message, ToolCall
 from probe_resume.pipeline.agents.models.scripted import Call, CutOff, Raw, Refuse, Say, api_error, in_order
 from probe_resume.pipeline.agents.models.settings import Price
 from probe_resume.pipeline.agents.shortening import shorten, size
-from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
+from probe_resume.pipeline.agents.tools import loop
+from probe_resume.pipeline.agents.tools.arguments import MAX_ARGUMENTS
 from probe_resume.pipeline.core.errors import HarnessFault
 from support.arms import ACCEPT, STATEMENT, SUBMIT, Clock, bash, reject, text_of
 
@@ -120,7 +121,7 @@ def test_overflow_that_nothing_cures_is_not_the_agents_doing(play):
 
 @pytest.mark.slow
 def test_an_endless_loop_is_bounded(play, monkeypatch):
-    monkeypatch.setattr(tool_loop, "MAX_CALLS", 30)
+    monkeypatch.setattr(loop, "MAX_CALLS", 30)
     monkeypatch.setattr(conversation, "MAX_CHARACTERS", 30_000)
     played = play(lambda _: bash("seq 2000"))
     assert (played.result.stop, len(played.outputs("actor"))) == ("call_cap", 30)

@@ -3,7 +3,7 @@
 import time
 from shlex import quote
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.checkpoints.interface import GoBack, Losses
 from probe_resume.pipeline.agents.command_line import program
 from probe_resume.pipeline.agents.command_line.gateway import Exit, Gateway, exchange

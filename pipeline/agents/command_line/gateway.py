@@ -12,7 +12,7 @@ from itertools import dropwhile
 
 from pydantic import ValidationError
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.command_line.recorder import Recorder
 from probe_resume.pipeline.agents.command_line.relay import GREETING, MAX_REQUEST_BYTES
 from probe_resume.pipeline.agents.command_line.request import is_from_model
@@ -23,7 +23,7 @@ from probe_resume.pipeline.agents.models.http_client import APIS
 from probe_resume.pipeline.agents.models.interface import Answer, ContextOverflow, NeedsResponses, Rejected
 from probe_resume.pipeline.agents.models.settings import ApiName
 from probe_resume.pipeline.agents.shortening import Stubs, shorter_if_rejected
-from probe_resume.pipeline.agents.tool_loop import MAX_CALLS
+from probe_resume.pipeline.agents.tools.loop import MAX_CALLS
 from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.core.text import clip
 from probe_resume.pipeline.sandbox.interface import Shell, Wrecked

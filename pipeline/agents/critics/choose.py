@@ -8,8 +8,8 @@ from probe_resume.pipeline.agents.critics.interface import TrialCritic
 from probe_resume.pipeline.agents.critics.model import ModelCritic
 from probe_resume.pipeline.agents.critics.python import PythonCritic
 from probe_resume.pipeline.agents.critics.tests import TestsCritic
-from probe_resume.pipeline.agents.python_actor import import_agent
 from probe_resume.pipeline.agents.settings import CRITICS, AgentSettings
+from probe_resume.pipeline.agents.user_code.job import import_agent
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.lookup import is_import_path, source_digest
 

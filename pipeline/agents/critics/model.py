@@ -3,17 +3,23 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.console import Console
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.conversation import Conversation
 from probe_resume.pipeline.agents.critics.checks import ClaimChecks, earlier_verdicts, with_whole_feedback
 from probe_resume.pipeline.agents.critics.interface import DisposableFork, Verdict
+from probe_resume.pipeline.agents.critics.trajectory import as_data, views
 from probe_resume.pipeline.agents.meter import OutOfBudget, OutOfTime
-from probe_resume.pipeline.agents.terminal import type_and_look
-from probe_resume.pipeline.agents.tool_loop import Action, ToolLoop, action
-from probe_resume.pipeline.agents.tools import BadCall, ForkBash, ForkKeystrokes, ForkName, Judgement
-from probe_resume.pipeline.agents.trajectory import as_data, views
+from probe_resume.pipeline.agents.tools.arguments import (
+    BadCall,
+    ForkBash,
+    ForkKeystrokes,
+    ForkName,
+    Judgement,
+)
+from probe_resume.pipeline.agents.tools.console import Console
+from probe_resume.pipeline.agents.tools.loop import Action, ToolLoop, action
+from probe_resume.pipeline.agents.tools.terminal import type_and_look
 from probe_resume.pipeline.core.records import AuditedCheck, Event, Requirement
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
-from probe_resume.pipeline.agents.console import Console
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.checks import ClaimChecks, with_whole_feedback
 from probe_resume.pipeline.agents.critics.interface import Critic, DisposableFork, Verdict
-from probe_resume.pipeline.agents.python_actor import MAX_STEPS, Job, UserShell, import_agent
-from probe_resume.pipeline.agents.user_thread import UserThread
+from probe_resume.pipeline.agents.tools.console import Console
+from probe_resume.pipeline.agents.user_code.job import MAX_STEPS, Job, UserShell, import_agent
+from probe_resume.pipeline.agents.user_code.thread import UserThread
 from probe_resume.pipeline.core.records import Event
 from probe_resume.pipeline.sandbox.interface import (
     MAX_OUTPUT_BYTES,

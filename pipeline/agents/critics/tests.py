@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from probe_resume.pipeline.agents.console import Console
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.interface import DisposableFork, Verdict
-from probe_resume.pipeline.agents.tools import ForkName
+from probe_resume.pipeline.agents.tools.arguments import ForkName
+from probe_resume.pipeline.agents.tools.console import Console
 from probe_resume.pipeline.core.records import Event, Requirement
 from probe_resume.pipeline.core.text import clip
 from probe_resume.pipeline.sandbox.interface import CommandResult, Snapshot, TooLarge, Wrecked

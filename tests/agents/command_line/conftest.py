@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from probe_resume.pipeline.agents.choose_actor import equipped
+from probe_resume.pipeline.agents.actors.choose import equipped
 from support.arms import player
 
 # An agent's way to call the gateway, for scripts run by `python_agent`.

@@ -3,7 +3,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from probe_resume.pipeline.agents.choose_actor import check_agent, equipped, prepare_agent
+from probe_resume.pipeline.agents.actors.choose import check_agent, equipped, prepare_agent
 from probe_resume.pipeline.agents.command_line.spec import agent_digest, load_spec
 from probe_resume.pipeline.agents.models.scripted import Say, ScriptedServer
 from probe_resume.pipeline.agents.models.settings import ModelSettings

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.command_line import gateway as gateway_module
 from probe_resume.pipeline.agents.command_line.gateway import Gateway, Request
 from probe_resume.pipeline.agents.command_line.recorder import Recorder

@@ -12,7 +12,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.models.interface import ContextOverflow
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interface import Resource

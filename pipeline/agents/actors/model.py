@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from probe_resume.pipeline.agents.console import Console
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.conversation import Conversation
-from probe_resume.pipeline.agents.terminal import type_and_look
-from probe_resume.pipeline.agents.tool_loop import Action, ToolLoop, action
-from probe_resume.pipeline.agents.tools import Bash, Keystrokes, Submit
+from probe_resume.pipeline.agents.tools.arguments import Bash, Keystrokes, Submit
+from probe_resume.pipeline.agents.tools.console import Console
+from probe_resume.pipeline.agents.tools.loop import Action, ToolLoop, action
+from probe_resume.pipeline.agents.tools.terminal import type_and_look
 from probe_resume.pipeline.sandbox.interface import Shell
 
 

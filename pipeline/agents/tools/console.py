@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from probe_resume.pipeline.agents.context import TrialContext
-from probe_resume.pipeline.agents.tools import ForkName
+from probe_resume.pipeline.agents.tools.arguments import ForkName
 from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.core.text import clip
 from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult, Shell, Wrecked

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from probe_resume.pipeline.agents.actor_interface import GaveUp
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.conversation import Conversation
 from probe_resume.pipeline.agents.models.interface import Tool, ToolCall
-from probe_resume.pipeline.agents.tools import A, BadCall, parse
+from probe_resume.pipeline.agents.tools.arguments import A, BadCall, parse
 from probe_resume.pipeline.core.text import clip
 
 MAX_IDLE_REPLIES = 8  # in a row, with no call that could be carried out

@@ -5,18 +5,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TypeGuard
 
-from probe_resume.pipeline.agents.actor import ModelActor
-from probe_resume.pipeline.agents.actor_interface import Actor
+from probe_resume.pipeline.agents.actors.interface import Actor
+from probe_resume.pipeline.agents.actors.model import ModelActor
+from probe_resume.pipeline.agents.actors.python import PythonActor
 from probe_resume.pipeline.agents.command_line.actor import CommandLineActor
 from probe_resume.pipeline.agents.command_line.checks import check_no_secrets, check_spec
 from probe_resume.pipeline.agents.command_line.program import build_program, with_program
 from probe_resume.pipeline.agents.command_line.spec import agent_digest, load_spec
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.settings import ModelSettings
-from probe_resume.pipeline.agents.python_actor import (
-    PythonActor,
-    import_agent,
-)
+from probe_resume.pipeline.agents.user_code.job import import_agent
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.lookup import is_import_path, source_digest
 from probe_resume.pipeline.sandbox.interface import Sandbox, Snapshot

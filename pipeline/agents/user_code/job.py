@@ -1,4 +1,4 @@
-"""Someone's own actor, written in Python and named as module:attribute. A Python critic shares the parts."""
+"""What someone's own actor or critic, written in Python, is given: a Job and shells."""
 
 import inspect
 import json
@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, cast
 
-from probe_resume.pipeline.agents.actor_interface import Actor, GaveUp
-from probe_resume.pipeline.agents.console import Console
+from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.models.interface import Message, Tool
 from probe_resume.pipeline.agents.shortening import Stubs, ask_with_stubs
-from probe_resume.pipeline.agents.tool_loop import MAX_CALLS
-from probe_resume.pipeline.agents.tools import MAX_ARGUMENTS
-from probe_resume.pipeline.agents.user_thread import UserThread
+from probe_resume.pipeline.agents.tools.arguments import MAX_ARGUMENTS
+from probe_resume.pipeline.agents.tools.console import Console
+from probe_resume.pipeline.agents.tools.loop import MAX_CALLS
+from probe_resume.pipeline.agents.user_code.thread import UserThread
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.lookup import look_up
 from probe_resume.pipeline.core.records import Agent, AuditedCheck, Event, Usage
-from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult, Resource, Shell
+from probe_resume.pipeline.sandbox.interface import MAX_OUTPUT_BYTES, CommandResult
 
 MAX_STEPS = 2 * MAX_CALLS  # a reply and a command for each of the built-in actor's calls
 
@@ -119,32 +119,6 @@ def import_agent(name: str, role: Literal["agent", "critic"] = "agent") -> Calla
     except TypeError:
         raise InputError(f"The {role} {name} must be a class or function that takes a Job.") from None
     return cast(Callable[[Job], Any], found)
-
-
-class PythonActor(Resource):
-    def __init__(self, name: str, context: TrialContext) -> None:
-        self._create = import_agent(name)
-        self._context = context
-        self._actor: Actor | None = None
-        self._thread = UserThread(context.check_clock, MAX_STEPS, "agent")
-
-    def work(self, shell: Shell, feedback: str | None) -> str:
-        if feedback is not None:
-            self._context.transcript.add("actor", "prompt", feedback)
-
-        def work() -> str:
-            if self._actor is None:
-                self._actor = self._create(Job(self._context, self._thread, "actor"))
-            console = Console(self._context, "actor", shell)
-            summary = self._actor.work(UserShell(console, self._thread), feedback)
-            if not isinstance(summary, str):
-                raise TypeError(f"work() must return the claim's summary, not {type(summary).__name__}")
-            return summary
-
-        return self._thread.run(work)
-
-    def close(self) -> None:
-        self._thread.close()
 
 
 class UserShell:

@@ -1,12 +1,21 @@
 """The keystroke tool: a tmux session, driven through nothing but a shell."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from shlex import quote
 
-from probe_resume.pipeline.agents.console import Console
-from probe_resume.pipeline.agents.tools import Keystrokes
+from probe_resume.pipeline.agents.tools.arguments import Keystrokes
+from probe_resume.pipeline.agents.tools.console import Console
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.sandbox.interface import Snapshot
+from probe_resume.pipeline.sandbox.layers.host_tools import borrowed_program
 
 LONGEST_WAIT = 60
+_HOME = "/opt/borrowed-tmux"
+_WRAPPER_PATH = "/usr/local/bin/tmux"
+BORROWED_PATHS = (_HOME, _WRAPPER_PATH)
+_SECONDS_TO_START = 60
 _KEY_NAME = re.compile(
     r"(?:[CM]-)+[!-:<-~]|(?:[CMS]-)*"
     r"(?:Enter|Escape|Tab|BTab|BSpace|Space|Up|Down|Left|Right|Home|End|PageUp|PageDown|Delete|F[1-9]|F1[0-2])"
@@ -26,6 +35,26 @@ sleep {seconds:.3f}
 if screen=$(tmux -u capture-pane -p -t {session}: 2>/dev/null); then printf '%s\\n' "$screen"
 else echo 'The terminal has closed. The next call opens a new one.'; fi
 )"""
+
+
+@contextmanager
+def with_tmux(initial: Snapshot) -> Iterator[Snapshot]:
+    """`initial`, or that state with tmux added. Raises HarnessFault where it cannot have one.
+
+    Few task images have tmux and none can install it, so this machine's is borrowed.
+    """
+    with initial.fork() as sandbox:
+        has_own = sandbox.shell.run("tmux -V", _SECONDS_TO_START).exit_code == 0
+    if has_own:
+        yield initial
+        return
+    with initial.fork(borrowed_program("tmux", _HOME, _WRAPPER_PATH)) as sandbox:
+        tried = sandbox.shell.run("tmux -V", _SECONDS_TO_START)
+        if tried.exit_code:
+            raise HarnessFault(f"--terminal needs tmux in the task's image: {tried.output.strip()}")
+        equipped = sandbox.snapshot()
+    with equipped:
+        yield equipped
 
 
 def type_and_look(console: Console, call: Keystrokes) -> str:

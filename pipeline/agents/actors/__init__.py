@@ -1,0 +1,1 @@
+"""Actors. Each works in its own sandbox until it claims to be done."""

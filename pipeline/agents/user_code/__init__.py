@@ -1,0 +1,1 @@
+"""What a Python actor and a Python critic share."""
