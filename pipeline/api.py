@@ -118,7 +118,7 @@ def _with_keywords(kind: Any) -> Callable[[Function], Function]:
 
 def load(tasks: Place, only: Sequence[str] = (), tiers: Place | None = None, **options: Any) -> list[Task]:
     """The tasks, without their answer keys. It takes `run`'s keywords for reading and choosing them."""
-    chosen = TaskOptions.read({"only": only, "tiers": tiers, **options}, {}, ())
+    chosen = TaskOptions.read({"only": only, "tiers": tiers, **options})
     return [loaded.task for loaded in list_tasks(str(tasks), chosen)]
 
 

@@ -72,7 +72,7 @@ class Provider:
                 self._failed.add(last[:100])
                 self.faults += 1
                 can_be_shortened = is_actor and request.messages[-1].role == "tool" and len(last) > 600
-                return self._random.choice(FAULTS + (TOO_LARGE,) * can_be_shortened)
+                return self._random.choice((*FAULTS, TOO_LARGE) if can_be_shortened else FAULTS)
             self.replies += 1
             return Delay(self._random.random() / 20, (self._act if is_actor else self._script)(request))
 

@@ -27,6 +27,10 @@ _NEED_THE_VERSION = ("parse_log_lighthouse", "parse_log_next")
 _PARTS = {"parse_log_jekyll": ["parse_log_minitest", "parse_log_cucumber"]}
 
 
+class NeedsExtra(InputError):
+    """The swebench package, which may have the parser, is not installed."""
+
+
 def require(parser: str, ours: Iterable[str]) -> None:
     if parser in _NEED_THE_VERSION:
         raise InputError(f"log_parser {parser!r} is not supported: its format varies with the row's version.")
@@ -39,7 +43,7 @@ def require(parser: str, ours: Iterable[str]) -> None:
     if close := difflib.get_close_matches(parser.removeprefix("parse_log_"), stems, n=1, cutoff=0.8):
         message += f" Did you mean {stems[close[0]]!r}?"
     if not installed:
-        message += f" {NEEDS_EXTRA}"
+        raise NeedsExtra(f"{message} {NEEDS_EXTRA}")
     raise InputError(message)
 
 

@@ -14,6 +14,7 @@ from probe_resume.pipeline.batch.schedule import Schedule, trial_order
 from probe_resume.pipeline.batch.survey import Survey, announce
 from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.records import Result
+from probe_resume.pipeline.core.text import brief
 from probe_resume.pipeline.core.threads import on_threads
 from probe_resume.pipeline.runs.folder import RunFolder
 from probe_resume.pipeline.sandbox.images.backoff import watching_pauses
@@ -39,7 +40,6 @@ def run_trials(
     budget: BatchBudget,
 ) -> Results:
     """The tasks in `last` go after all others."""
-    _allow_many_files()
     if not options.scheduler:
         return _run_on_threads(trials, last, folder, options, budget)
     if not find_spec("distributed"):
@@ -53,6 +53,7 @@ def follow(
     results: Results, budget: BatchBudget, progress: Progress, record: Callable[[Result], None]
 ) -> None:
     """Record each result until all have come or the batch stops. It stops when trials keep failing alike."""
+    _allow_many_files()
     errors = _Errors(progress.tasks)
     with budget.stopping_on_signals(), closing(results):
         next(results)  # what is wrong with the set-up is said before any progress is drawn
@@ -143,7 +144,7 @@ class _Errors:
             self._in_a_row, self._tasks_needed = [], ERRORS_IN_A_ROW
         if result.outcome != "error":
             return
-        detail = " ".join((result.detail or "").split())[:600]
+        detail = brief(result.detail or "")
         cause = _VARYING.sub("", detail.replace(result.instance_id, "0"))[:150]
         if cause not in self._said:
             self._said.add(cause)

@@ -16,7 +16,7 @@ from probe_resume.pipeline.agents.settings import (
     MethodOptions,
 )
 from probe_resume.pipeline.core.lookup import is_import_path
-from probe_resume.pipeline.core.options import Option
+from probe_resume.pipeline.core.options import Option, Options
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.sandbox.network.policy import NetworkOptions
 from probe_resume.pipeline.sandbox.settings import TASK_LIMITS, SandboxSettings
@@ -69,12 +69,15 @@ class OpenOptions(SandboxOptions, GradingOptions, LoadOptions):
     """For `open_task`."""
 
 
-class ShellOptions(DryRunOptions, NetworkOptions, LoadOptions):
+class MovedTasksOptions(Options):
+    tasks: Annotated[str | None, Option("TASKS", "The run's tasks, if they have moved.")] = None
+
+
+class ShellOptions(DryRunOptions, NetworkOptions, LoadOptions, MovedTasksOptions):
     reference: Annotated[bool, Option(None, "With the task's own solution applied.")] = False
     claim: Annotated[PositiveInt | None, Option("N", "In this claim of a run, counted from 1.")] = None
     trial: Annotated[NonNegativeInt | None, Option("N", "The claim's trial. Default: 0, the first.")] = None
     model: Annotated[str | None, Option("NAME", "The claim's model, where the run has several.")] = None
-    tasks: Annotated[str | None, Option("TASKS", "The run's tasks, if they have moved.")] = None
 
 
 class ExecutorOptions(WorkerOptions, GradingOptions):

@@ -87,7 +87,8 @@ class Progress:
             )
             shown = max(1, height - 3)
             lines = [bar, *(f"  {visible(describe(each))}" for each in running[:shown])]
-            lines += [f"  and {len(running) - shown} more"] if len(running) > shown else []
+            if len(running) > shown:
+                lines.append(f"  and {len(running) - shown} more")
             self._live.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"), refresh=True)
 
     def _summary(self) -> str:
@@ -100,7 +101,9 @@ class Progress:
         if scored := outcomes["resolved"] + outcomes["unresolved"]:
             figures.append(f"pass rate {outcomes['resolved'] / scored:.0%}")
         figures += [f"{outcomes[name]} {name}" for name in _COUNTED_APART if outcomes[name]]
-        return ", ".join(figures + [spending(self._budget.spent)] * bool(self._budget.spent.replies))
+        if self._budget.spent.replies:
+            figures.append(spending(self._budget.spent))
+        return ", ".join(figures)
 
     @staticmethod
     def _say(*lines: str) -> None:
@@ -116,7 +119,7 @@ def describe(status: TrialStatus) -> str:
 
 def spending(spent: Usage) -> str:
     if spent.cost_usd is None:
-        return f"{spent.input_tokens + spent.output_tokens:,} tokens at an unknown price"
+        return f"{spent.tokens:,} tokens at an unknown price"
     return f"spent ${spent.cost_usd:.2f}"
 
 

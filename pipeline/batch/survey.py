@@ -8,7 +8,7 @@ from typing import Any
 
 from probe_resume.graders.answer_key import HarborVerifier, ListedTests, Unsupported
 from probe_resume.graders.logs import require_reader
-from probe_resume.graders.logs.borrowed import NEEDS_EXTRA
+from probe_resume.graders.logs.borrowed import NEEDS_EXTRA, NeedsExtra
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.text import count, disk_size
 from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment
@@ -57,7 +57,9 @@ class ImagePlan:
     def lines(self) -> Iterator[str]:
         pulls = [f"{number:,} to pull from {registry}" for registry, number in self.pulls.items()]
         others = self.images - self.cached - sum(self.pulls.values())
-        parts = [f"{self.cached:,} cached", *pulls] + [f"{others:,} to unpack or build"] * bool(others)
+        parts = [f"{self.cached:,} cached", *pulls]
+        if others:
+            parts.append(f"{others:,} to unpack or build")
         yield f"{count(self.images, 'image')} on the {self.backend} backend: {', '.join(parts)}."
         if self.cached == self.images:
             return
@@ -87,18 +89,17 @@ class Plan:
 
     def lines(self) -> Iterator[str]:
         trials = "" if self.trials is None else f", {count(self.trials, 'trial')}"
-        yield (
-            f"{count(self.tasks, 'task')}{trials}"
-            + f", {self.finished:,} finished" * bool(self.finished)
-            + "."
-        )
+        finished = f", {self.finished:,} finished" if self.finished else ""
+        yield f"{count(self.tasks, 'task')}{trials}{finished}."
         if self.excluded:
             yield f"Excluded already: {count(self.excluded, 'task')}. `probe-resume tasks` says why."
         if self.cached is None:
             yield "The workers have their own caches and programs. Use --dry-run without --scheduler on one."
         else:
-            building = f" To build, with a download of sources and packages: {self.to_build:,}."
-            yield f"Cached: the environments of {count(self.cached, 'task')}.{building * bool(self.to_build)}"
+            line = f"Cached: the environments of {count(self.cached, 'task')}."
+            if self.to_build:
+                line += f" To build, with a download of sources and packages: {self.to_build:,}."
+            yield line
         for each in self.images:
             yield from each.lines()
         yield from describe_missing(self.missing) or ["Nothing is missing."]
@@ -217,15 +218,16 @@ def missing_for_grading(tasks: Iterable[LoadedTask]) -> Missing:
     for parser, ids in by_parser.items():
         try:
             require_reader(parser)
+        except NeedsExtra:  # one remedy serves every parser that the extra has
+            missing.setdefault(NEEDS_EXTRA, []).extend(ids)
         except InputError as problem:
-            # One remedy serves every parser that the extra has.
-            remedy = NEEDS_EXTRA if str(problem).endswith(NEEDS_EXTRA) else str(problem)
-            missing.setdefault(remedy, []).extend(ids)
+            missing.setdefault(str(problem), []).extend(ids)
     return missing
 
 
 def describe_missing(missing: Missing) -> list[str]:
     def whose(ids: list[str]) -> str:
-        return f" for {count(len(ids), 'task')} ({ids[0]}{', ...' * (len(ids) > 1)})" if ids else ""
+        more = ", ..." if len(ids) > 1 else ""
+        return f" for {count(len(ids), 'task')} ({ids[0]}{more})" if ids else ""
 
     return [f"Missing{whose(ids)}: {' '.join(problem.split())}" for problem, ids in missing.items()]

@@ -17,7 +17,7 @@ from probe_resume.pipeline.batch.options import (
 from probe_resume.pipeline.cli import options
 from probe_resume.pipeline.cli.ending import finish, show_exclusions
 from probe_resume.pipeline.cli.options import with_flags
-from probe_resume.pipeline.core.text import visible
+from probe_resume.pipeline.core.text import brief, visible
 
 Predictions = Annotated[str, Option(metavar="FILE|gold", help="Patches, or the reference patches.")]
 
@@ -98,4 +98,4 @@ def status(run: options.Run, json: options.Json = False) -> None:
         print(visible(f"  {describe(each)}"))
     for cause, ids in found.errors.items():
         more = f" and {len(ids) - 1:,} more" if len(ids) > 1 else ""
-        print(visible(f"Error in {ids[0]}{more}: {' '.join(cause.split())[:600]}"))
+        print(visible(f"Error in {ids[0]}{more}: {brief(cause)}"))

@@ -12,7 +12,7 @@ from probe_resume.pipeline.batch.budget import Interrupted
 from probe_resume.pipeline.cli.report import report
 from probe_resume.pipeline.core.errors import BatchStopped, CapReached
 from probe_resume.pipeline.core.records import Result
-from probe_resume.pipeline.core.text import count, visible
+from probe_resume.pipeline.core.text import brief, count, visible
 from probe_resume.pipeline.runs.folder import GRADABLE_TASKS, TASK_MANIFEST, earlier_results
 from probe_resume.pipeline.runs.results import read_results
 
@@ -43,7 +43,7 @@ def finish(batch: "Batch", show: Callable[[Path], None] = lambda folder: report(
         _say(f"{count(errors, 'trial')} ended in an error, which the same command tries again:")
         causes = Counter(each.detail or "" for each in read_results(batch.folder) if each.outcome == "error")
         for cause, times in causes.most_common(_CAUSES_SHOWN):
-            _say(f"  {times} x {' '.join(cause.split())[:600]}")
+            _say(f"  {times} x {brief(cause)}")
         raise Exit(1)
 
 
@@ -82,13 +82,16 @@ def _show_changes(folder: Path) -> None:
 
 def _changes(then: Result, now: Result) -> Iterator[str]:
     if then.outcome != now.outcome:
-        outcomes = (each.outcome + f" ({each.reason})" * bool(each.reason) for each in (then, now))
-        yield "was {}, and is now {}".format(*outcomes)
+        yield f"was {_outcome(then)}, and is now {_outcome(now)}"
     for number, (old, new) in enumerate(zip(then.claims, now.claims, strict=False), 1):
         if new.earlier_grade:
             yield f"claim {number} could not be rebuilt, and keeps its earlier grade"
         elif old.resolved != new.resolved and len(now.claims) > 1:
             yield f"claim {number} now {'passes' if new.resolved else 'fails'}"
+
+
+def _outcome(result: Result) -> str:
+    return f"{result.outcome} ({result.reason})" if result.reason else result.outcome
 
 
 def _say(text: str) -> None:

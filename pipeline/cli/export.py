@@ -60,12 +60,12 @@ def _export_chat(run: Path, out: Path, resolved_only: bool, right_verdicts_only:
         print(visible(f"Wrote {count(number, 'conversation')} to {out / 'chat' / agent}.jsonl"))
     if not exported.conversations:
         print("No conversation passes the filters.")
-    notes = {
-        "The replies were scripted, so they come from no model.": exported.scripted,
-        f"No conversation with a model is recorded for {count(exported.trials_without, 'trial')}.": (
-            exported.trials_without
-        ),
-        f"Pieced together from an older record, so not exact: {exported.inexact}.": exported.inexact,
-    }
-    for note in filter(notes.get, notes):
+    notes = []
+    if exported.scripted:
+        notes.append("The replies were scripted, so they come from no model.")
+    if without := exported.trials_without:
+        notes.append(f"No conversation with a model is recorded for {count(without, 'trial')}.")
+    if exported.inexact:
+        notes.append(f"Pieced together from an older record, so not exact: {exported.inexact}.")
+    for note in notes:
         print(f"Note: {note}", file=sys.stderr)

@@ -23,12 +23,6 @@ def path(text: str) -> Path:
 
 Tasks = Annotated[str, Argument(metavar="TASKS", help="A task file or folder, a Hub data set, or `starter`.")]
 Run = Annotated[Path, Argument(parser=path, metavar="RUN", help="A run folder.")]
-Tiers = Annotated[
-    Path | None, Option(parser=path, metavar="FILE", help="Take tiers and labels from this manifest.")
-]
-By = Annotated[
-    list[str] | None, Option(metavar="KEY", help="Also group the tasks by this label; repeatable.")
-]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Out = Annotated[
     Path, Option(parser=path, metavar="DIR", help="The run folder. The same command continues it.")
@@ -61,13 +55,16 @@ def add_parameters(command: Command, added: dict[str, Any]) -> Command:
 
 
 def _flag(name: str, option: options.Option, field: FieldInfo) -> Any:
-    shown = not (field.default_factory or field.default in (None, ()) or field.default is False)
-    default = f"{field.default:g}" if isinstance(field.default, float) else field.default
-    text = option.help + f" Default: {default}." * shown
+    text, name = option.help, options.flag(name)
+    if not (field.default_factory or field.default in (None, ()) or field.default is False):
+        default = f"{field.default:g}" if isinstance(field.default, float) else field.default
+        text += f" Default: {default}."
     if option.is_path:
         return Annotated[Path | None, Option(parser=path, metavar=option.metavar, help=text)]
     typed = _typed_as(field.annotation)
-    return Annotated[typed | None, Option(options.flag(name), metavar=option.metavar, help=text)]
+    if typed is bool and field.default is None:  # neither is the default
+        name += f"/--no-{name.removeprefix('--')}"
+    return Annotated[typed | None, Option(name, metavar=option.metavar, help=text)]
 
 
 def _typed_as(kind: Any) -> Any:

@@ -13,7 +13,7 @@ from probe_resume.pipeline.cli.ending import exit_after
 from probe_resume.pipeline.cli.options import with_flags
 from probe_resume.pipeline.core.errors import BatchStopped
 from probe_resume.pipeline.core.records import FORMAT
-from probe_resume.pipeline.core.text import count, visible
+from probe_resume.pipeline.core.text import brief, count, visible
 from probe_resume.pipeline.study.options import STUDY_FLAGS, StudyOptions
 
 _ERRORS_SHOWN = 3
@@ -43,7 +43,7 @@ def study(
         failed = count(len(found.errors), "trial")
         print(f"{failed} ended in an error, which the same command tries again:", file=sys.stderr)
         for trial, cause in list(found.errors.items())[:_ERRORS_SHOWN]:
-            print(visible(f"  {trial}: {' '.join(cause.split())[:600]}"), file=sys.stderr)
+            print(visible(f"  {trial}: {brief(cause)}"), file=sys.stderr)
         raise Exit(1)
 
 

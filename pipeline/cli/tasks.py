@@ -27,7 +27,10 @@ def tasks(source: options.Tasks, as_json: options.Json = False, **flags: Any) ->
         from probe_resume.pipeline.batch.survey import plan_of
 
         plan = plan_of(loaded, chosen.sandbox)
-        print(json.dumps(asdict(plan))) if as_json else show_plan(plan)
+        if as_json:
+            print(json.dumps(asdict(plan)))
+        else:
+            show_plan(plan)
     elif as_json:
         print("\n".join(json.dumps(row.model_dump()) for row in rows))
     else:

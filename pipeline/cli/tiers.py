@@ -60,7 +60,7 @@ def tiers(
     if rest and not lists:
         raise InputError("--rest needs a --list.")
     refuse_to_overwrite(out)
-    chosen = TaskOptions.read(flags, {}, ())
+    chosen = TaskOptions.read(flags)
     source = pinned_source(source, chosen.loader)
     entries, loaded = chosen_tasks(source, chosen)
     labelled = tiering.labels_of(entries, label or (), labels or ())

@@ -88,7 +88,7 @@ class Exchanges:
         tools = tuple(exchange.tools)
         return StoredExchange(
             request=tuple(parts),
-            tools=tools and self._with_tools.get(json.dumps(tools), tools),
+            tools=self._with_tools.get(json.dumps(tools), tools) if tools else (),
             reply=exchange.reply,
         )
 

@@ -47,7 +47,9 @@ class Options(Plain):
         }
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], defaults: Mapping[str, Any], others: Collection[str]) -> Self:
+    def read(
+        cls, given: Mapping[str, Any], defaults: Mapping[str, Any] = {}, others: Collection[str] = ()
+    ) -> Self:
         """From flags or keywords, over the TOML file that `config` names. None stands for not given.
 
         The file may also hold `others`, which are other commands' options.

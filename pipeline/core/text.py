@@ -67,6 +67,11 @@ def visible(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def brief(text: str) -> str:
+    """The start of an error's message, as one line."""
+    return " ".join(text.split())[:600]
+
+
 def disk_size(size: float) -> str:
     """Of a number of bytes."""
     return f"{size / 2**30:,.1f} GB" if size >= 2**30 else f"{size / 2**20:,.1f} MB"

@@ -137,7 +137,8 @@ class TrialFolder:
         with self.transcript.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
-                    yield from [Event.model_validate_json(line)] if line.strip() else []
+                    if line.strip():
+                        yield Event.model_validate_json(line)
                 except ValidationError as error:
                     problem = error.errors()[0]
                     place = f"{self.transcript}, line {number}"

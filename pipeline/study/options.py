@@ -1,19 +1,19 @@
 """What `study` takes. What is not given is as in the run."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, PositiveFloat
 
 from probe_resume.pipeline.agents.models.options import ModelOptions
 from probe_resume.pipeline.agents.settings import PromptOptions
-from probe_resume.pipeline.batch.options import WorkerOptions
+from probe_resume.pipeline.batch.options import MovedTasksOptions, WorkerOptions
 from probe_resume.pipeline.core.options import Option
+from probe_resume.pipeline.report.options import GroupOptions
 from probe_resume.pipeline.tasks.selection import Selection
 
 
-class StudyOptions(WorkerOptions, Selection, ModelOptions, PromptOptions):
+class StudyOptions(WorkerOptions, Selection, ModelOptions, PromptOptions, MovedTasksOptions, GroupOptions):
     critic: Annotated[
         Sequence[str],
         Option(
@@ -31,9 +31,6 @@ class StudyOptions(WorkerOptions, Selection, ModelOptions, PromptOptions):
     max_cost: Annotated[
         PositiveFloat | None, Option("DOLLARS", "Pause once the studies of this run have spent this much.")
     ] = None
-    tasks: Annotated[str | None, Option("TASKS", "The run's tasks, if they have moved.")] = None
-    by: Annotated[Sequence[str], Option("KEY", "Also group the tasks by this label; repeatable.")] = ()
-    tiers: Annotated[Path | None, Option("FILE", "Take tiers and labels from this manifest.")] = None
 
 
 # The actor and the sandboxes' limits are always the run's.

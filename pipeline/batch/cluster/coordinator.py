@@ -3,18 +3,19 @@
 import logging
 import secrets
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, islice
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from distributed import Client, KilledWorker
 
 from probe_resume.pipeline.batch.budget import BatchBudget
 from probe_resume.pipeline.batch.cluster import uploads, worker
+from probe_resume.pipeline.batch.cluster.placement import Placement
 from probe_resume.pipeline.batch.cluster.shared_state import BudgetSync, SchedulerLost, SharedState
 from probe_resume.pipeline.batch.cluster.worker import TrialRequest, TrialResponse
 from probe_resume.pipeline.batch.options import BatchOptions
@@ -26,7 +27,6 @@ from probe_resume.pipeline.runs.trial_folder import trial_folder_name
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.solve import agent_hashes
 
-Item = TypeVar("Item")
 _log = logging.getLogger(__name__)
 _SECONDS_TO_CONNECT = 10
 _SECONDS_TO_STOP = 10  # after Ctrl-C, for workers to answer
@@ -130,7 +130,8 @@ class _Coordinator:
         for key in (each.trial.key for each in self._running.values()):
             if news := posted.get(trial_folder_name(key)):
                 news.move_updates_to(self._folder.trial(key).checkpoint)
-                statuses |= {key: news.status} if news.status else {}
+                if news.status:
+                    statuses[key] = news.status
         self._budget.running, self._collected_at = statuses, time.monotonic()
 
     def _collect_one(self, trial: Trial) -> None:
@@ -178,7 +179,7 @@ class _Coordinator:
         environment, folder = trial.loaded.task.environment, self._folder.trial(trial.key)
         if (name := worker.environment_name(trial)) not in self._source_names:
             self._source_names[name] = uploads.source_name(environment, cache)
-        agent = str(trial.agents and trial.agents.agent)
+        agent = trial.agents.agent if trial.agents else None
         return TrialRequest(
             trial=trial,
             run_id=self._shared.run_id,
@@ -192,7 +193,7 @@ class _Coordinator:
             checkpoint=folder.checkpoint.update_since(),
             source_name=self._source_names[name],
             source=uploads.pack_source(environment, cache) if "source" in attempt.uploaded else None,
-            agent=uploads.pack_agent(agent) if "agent" in attempt.uploaded else None,
+            agent=uploads.pack_agent(agent) if agent and "agent" in attempt.uploaded else None,
         )
 
     def _take(self, future: Any) -> Iterator[Result]:
@@ -261,43 +262,3 @@ class _Call:
 
     def __call__(self) -> TrialResponse:
         return worker.carry_out(self._request)
-
-
-class Placement(Generic[Item]):
-    """Which trial goes to which worker. Building an environment is slow, so trials follow their task."""
-
-    def __init__(self, items: Iterable[tuple[Hashable, Item]]) -> None:
-        """Each item comes with the name of its environment."""
-        self.homes: defaultdict[str, set[Hashable]] = defaultdict(set)  # environments, by worker
-        self._queues: dict[Hashable, deque[Item]] = {}
-        for environment, item in items:
-            self._queues.setdefault(environment, deque()).append(item)
-
-    def __bool__(self) -> bool:
-        return bool(self._queues)
-
-    def put_first(self, environment: Hashable, item: Item) -> None:
-        self._queues = {environment: self._queues.get(environment, deque())} | self._queues
-        self._queues[environment].appendleft(item)
-
-    def place(self, free: Mapping[str, int]) -> Iterator[tuple[Item, str]]:
-        """Fill the `free` threads of each living worker: with its own, then nobody's, then anybody's."""
-        room = dict(free)
-        for choice in ("own", "nobody's", "anybody's"):
-            for address in room:
-                while room[address] > 0 and (environment := self._next(choice, address, room)) is not None:
-                    room[address] -= 1
-                    self.homes[address].add(environment)
-                    item = self._queues[environment].popleft()
-                    if not self._queues[environment]:
-                        del self._queues[environment]
-                    yield item, address
-
-    def _next(self, choice: str, address: str, living: Iterable[str]) -> Hashable | None:
-        wanted = [name for name in self.homes[address] if name in self._queues]
-        if wanted or choice == "own":
-            return next(iter(wanted), None)
-        if choice == "nobody's":
-            housed = set().union(*(self.homes[other] for other in living))
-            return next((name for name in self._queues if name not in housed), None)
-        return max(self._queues, key=lambda name: len(self._queues[name]), default=None)

@@ -1,4 +1,4 @@
-from probe_resume.pipeline.batch.cluster.coordinator import Placement
+from probe_resume.pipeline.batch.cluster.placement import Placement
 
 
 def trials(text):
