@@ -68,3 +68,39 @@ def test_a_sweep_ends_a_dead_commands_half_started_sandbox_and_no_other(tmp_path
             backend.sweep()
             assert ours.wait(60) != 0
             assert other.poll() is None
+
+
+def test_files_that_were_copied_up_unchanged_are_no_changes(initial):
+    with initial.fork() as sandbox:
+        sandbox.shell.run("chmod -R a+r .; chown -R 0 .; : >>shop.py; sleep 0.05", 60)
+        assert not sandbox.file_versions()
+        with sandbox.snapshot() as state:
+            assert not state.changes()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "cp -p shop.py /dev/shm; printf D 1<>shop.py; touch -r /dev/shm/shop.py shop.py",
+        "chmod g+w shop.py",
+        "touch shop.py",
+        "ln shop.py twin.py",
+        """python -c 'import os; os.setxattr("shop.py", "user.note", b"x")'""",
+    ],
+    ids=lambda change: change[:9],
+)
+def test_a_copied_up_file_counts_once_anything_about_it_differs(initial, change):
+    with initial.fork() as sandbox:
+        sandbox.shell.run("chmod u+w shop.py; sleep 0.05", 60)
+        sandbox.snapshot().close()
+        assert sandbox.shell.run(change, 60).exit_code == 0
+        assert "/testbed/shop.py" in sandbox.file_versions()
+        with sandbox.snapshot() as state:
+            assert state.changes()["/testbed/shop.py"] == "modified"
+
+
+def test_a_file_stays_in_a_folder_that_was_made_anew_with_the_same_content(initial):
+    with initial.fork() as sandbox:
+        sandbox.shell.run("cp -a tests copy; rm -r tests; mv copy tests", 60)
+        with sandbox.snapshot() as state, state.fork() as fork:
+            assert "test_two_at_two" in fork.shell.run("cat tests/test_shop.py", 60).output

@@ -25,6 +25,8 @@ class LayeredSnapshot(Snapshot):
         self.layers = (*root.layers, *added)
         self.workdir = root.launch.workdir
         self.identity = root.identity
+        self.stack = LayerStack(self.layers)
+        self._changes: dict[str, Change] | None = None
         self._held = added
         self._samples = [first_file(layer) or layer for layer in self.layers]
         store.hold(added)
@@ -43,11 +45,13 @@ class LayeredSnapshot(Snapshot):
 
     def changes(self) -> dict[str, Change]:
         self.check_layers()
-        return LayerStack(self.layers).changes_since(LayerStack(self.root.layers))
+        if self._changes is None:
+            self._changes = self.stack.changes_since(LayerStack(self.root.layers))
+        return dict(self._changes)
 
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
         self.check_layers()
-        yield from LayerStack(self.layers).read(paths)
+        yield from self.stack.read(paths)
         self.check_layers()
 
     def stored_layers(self) -> Iterator[StoredLayer]:

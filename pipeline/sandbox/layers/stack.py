@@ -4,16 +4,15 @@ import os
 import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from probe_resume.pipeline.sandbox.interface import MAX_READ_BYTES, Change, Entry, TooLarge
 
 OPAQUE = "user.overlay.opaque"
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     """One visible path. A folder merges several host paths, topmost first."""
 
     host_paths: tuple[str, ...]
@@ -26,13 +25,21 @@ class Node:
 
 class LayerStack:
     def __init__(self, layers: Sequence[Path]) -> None:
-        """`layers` are in order from the bottom up."""
-        self._root = Node(tuple(str(layer) for layer in reversed(layers)), layers[-1].lstat())
+        """`layers` are in order from the bottom up. They must not change while this is in use."""
+        self.root = Node(tuple(str(layer) for layer in reversed(layers)), layers[-1].lstat())
+        self._folders: dict[str, Node] = {}
 
     def find(self, path: str) -> Node | None:
-        node: Node | None = self._root
+        parent, _, name = path.rpartition("/")
+        if name not in ("", ".", "..") and (folder := self._folders.get(parent)):
+            return child(folder, name)
+        node: Node | None = self.root
+        walked = ""
         for name in parts(path):
-            node = _child(node, name)
+            walked += f"/{name}"
+            node = self._folders.get(walked) or child(node, name)
+            if node and node.is_folder:
+                self._folders[walked] = node
         return node
 
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
@@ -42,25 +49,24 @@ class LayerStack:
 
     def changes_since(self, earlier: "LayerStack") -> dict[str, Change]:
         """`earlier` is the bottom of this stack. Only folders that the layers above it touch are read."""
-        return dict(sorted((path, change) for path, change, _ in self.differences(earlier)))
+        return {
+            path: "deleted" if not new else "modified" if old else "added"
+            for path, old, new in sorted(self.differences(earlier))
+        }
 
     def differences(
         self, earlier: "LayerStack", skipped: Collection[str] = ()
-    ) -> Iterator[tuple[str, Change, Node | None]]:
-        folders: list[tuple[str, Node | None, Node | None]] = [("", earlier._root, self._root)]
+    ) -> Iterator[tuple[str, Node | None, Node | None]]:
+        """Each path, with what it was and what it is."""
+        folders: list[tuple[str, Node | None, Node | None]] = [("", earlier.root, self.root)]
         while folders:
             folder, before, after = folders.pop()
             for name in _names_that_may_differ(before, after):
-                path, old, new = f"{folder}/{name}", _child(before, name), _child(after, name)
-                if path in skipped:
+                path, old, new = f"{folder}/{name}", child(before, name), child(after, name)
+                if path in skipped or (old and old.host_paths) == (new and new.host_paths):
                     continue
-                if old and new:
-                    if old.host_paths == new.host_paths:
-                        continue
-                    if not (old.is_folder and new.is_folder):
-                        yield path, "modified", new
-                elif old or new:
-                    yield path, "deleted" if old else "added", new
+                if not (old and new and old.is_folder and new.is_folder):
+                    yield path, old, new
                 if (old and old.is_folder) or (new and new.is_folder):
                     folders.append((path, old, new))
 
@@ -90,7 +96,7 @@ def readable(path: str, status: os.stat_result) -> Iterator[None]:
         os.chmod(path, stat.S_IMODE(status.st_mode))
 
 
-def _child(folder: Node | None, name: str) -> Node | None:
+def child(folder: Node | None, name: str) -> Node | None:
     found: list[tuple[str, os.stat_result]] = []
     for parent in _folder_paths(folder):
         path = f"{parent}/{name}"
@@ -101,12 +107,12 @@ def _child(folder: Node | None, name: str) -> Node | None:
         is_folder = stat.S_ISDIR(status.st_mode)
         if is_folder or not (found or is_whiteout(status)):
             found.append((path, status))
-        if not is_folder or _is_opaque(path):
+        if not is_folder or is_opaque(path):
             break
     return Node(tuple(path for path, _ in found), found[0][1]) if found else None
 
 
-def _is_opaque(folder: str) -> bool:
+def is_opaque(folder: str) -> bool:
     with suppress(OSError):
         return os.getxattr(folder, OPAQUE) == b"y"
     return False
@@ -132,5 +138,5 @@ def _entry(path: str, node: Node) -> Entry:
         return Entry(mode=mode, mtime_ns=mtime)
     if status.st_size > MAX_READ_BYTES:
         raise TooLarge(f"{path} is over {MAX_READ_BYTES // 2**20} MB")
-    with readable(source, status):
-        return Entry(Path(source).read_bytes(), mode, "file", mtime)
+    with readable(source, status), open(source, "rb", buffering=0) as file:
+        return Entry(file.readall(), mode, "file", mtime)

@@ -73,12 +73,12 @@ class LocalSandbox(Sandbox):
         self._held = [self.folder, *origin.added]
         store.hold(origin.added)
         self._upper = self.folder / "upper"
-        self._copier = LayerCopier(self._upper)
+        self._copier = LayerCopier(self._upper, origin.stack)
         try:
             self._descriptors.enter_context(origin.root.held())
             store.make_folder(self._upper)
             store.make_folder(self.folder / "work")
-            write_layer(self._upper, files, LayerStack(origin.layers), store.owner)
+            write_layer(self._upper, files, origin.stack, store.owner)
             self._start(read_only)
         except BaseException:
             self.close()
@@ -158,15 +158,16 @@ class LocalSandbox(Sandbox):
             mapped = processes.files_mapped_for_writing(everyone[2:])
             settled_before = time.time_ns() - CLOCK_TICK_NS
             with suppress(PermissionError):  # a folder that only its copy lets an ordinary user into
-                for path, _, node in now.differences(prepared, skipped):
+                for path, old, node in now.differences(prepared, skipped):
+                    check_path(path)
                     if not node or stat.S_ISSOCK(node.status.st_mode):
                         versions[path] = None
-                    else:
-                        status = node.status
-                        settled = status.st_ctime_ns < settled_before and path not in mapped
+                        continue
+                    status = node.status
+                    settled = status.st_ctime_ns < settled_before and path not in mapped
+                    if not self._copier.is_unchanged(node.host_paths[0], status, old, is_settled=settled):
                         stamp = (status.st_ino, status.st_ctime_ns) if settled else object()
                         versions[path] = FileVersion(status.st_size, stamp)
-                    check_path(path)
                 return versions
         return super().file_versions(skipped)
 
