@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 COMMAND = [sys.executable, "-m", "probe_resume"]
@@ -22,6 +23,7 @@ SIX_TASKS = (
 class Finished(NamedTuple):
     seconds: float
     peak_mb: float  # of the largest process, which is the coordinator
+    processor_seconds: float  # of the whole machine, since a killed sandbox reports none to its parent
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -35,14 +37,19 @@ def median(measure: Callable[[], float], times: int) -> float:
 
 
 def process(*argv: object) -> Finished:
-    began = time.perf_counter()
+    began, busy = time.perf_counter(), _busy_seconds()
     child = subprocess.Popen(list(map(str, argv)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     said = child.stderr.read()
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:
         sys.exit(f"{argv} failed: {said.decode()[-2000:]}")
-    return Finished(time.perf_counter() - began, usage.ru_maxrss / 1024)
+    return Finished(time.perf_counter() - began, usage.ru_maxrss / 1024, _busy_seconds() - busy)
+
+
+def _busy_seconds() -> float:
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK")
 
 
 def at_most(what: str, ours: float, beside: float, limit: float, unit: str = "s") -> None:
