@@ -1,11 +1,13 @@
 """What is graded: a snapshot, perhaps with files laid over it, so that a patch needs no fork of its own."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from hashlib import sha256
 from itertools import accumulate
 
-from probe_resume.pipeline.sandbox.interface import Change, Entry, Files, Sandbox, Snapshot
+from probe_resume.pipeline.sandbox.interface import Change, Entry, Files, Sandbox, Snapshot, TooLarge
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class Candidate:
     initial: Snapshot
     state: Snapshot | None = None  # None: the initial state
     files: Files = field(default_factory=dict)
+    harmless: frozenset[str] = frozenset()  # changes that the reset need not look at
 
     @cached_property
     def changes(self) -> dict[str, Change]:
@@ -21,12 +24,26 @@ class Candidate:
         existing = {path for path, _ in self.initial.read(self.files)}
         for path, entry in self.files.items():
             changes[path] = "deleted" if entry is None else "modified" if path in existing else "added"
-        return changes
+        return {path: change for path, change in changes.items() if path not in self.harmless}
 
     def read(self, paths: Iterable[str]) -> dict[str, Entry]:
-        wanted = set(paths)
-        below = (self.state or self.initial).read(wanted - self.files.keys())
-        return dict(below) | {path: entry for path in wanted if (entry := self.files.get(path))}
+        return dict(self._entries(set(paths)))
+
+    def hashed(self, paths: Iterable[str]) -> dict[str, Entry]:
+        """As `read`, with a hash in place of each file's data, so that any number of them fit in memory."""
+        return {
+            path: Entry(sha256(entry.data).digest(), entry.mode, entry.kind, entry.mtime_ns)
+            for path, entry in self._entries(set(paths))
+        }
+
+    def opened_up(self) -> set[str]:
+        """The repository's files that only gained permissions, as all do in a `chmod -R`."""
+        root = self.initial.workdir.rstrip("/") + "/"
+        paths = [x for x, change in self.changes.items() if change == "modified" and x.startswith(root)]
+        with suppress(TooLarge):
+            before, now = Candidate(self.initial).hashed(paths), self.hashed(paths)
+            return {x for x in before.keys() & now.keys() if _is_opened_up(before[x], now[x])}
+        return set()
 
     def with_files(self, *layers: Files) -> "Candidate":
         return replace(self, files=stack(self.files, *layers))
@@ -34,6 +51,15 @@ class Candidate:
     def fork(self, *layers: Files) -> Sandbox:
         """A grading fork with `layers` in place, the later over the earlier."""
         return (self.state or self.initial).grading_fork(stack(self.files, *layers))
+
+    def _entries(self, paths: set[str]) -> Iterator[tuple[str, Entry]]:
+        yield from (self.state or self.initial).read(paths - self.files.keys())
+        yield from ((path, entry) for path in paths if (entry := self.files.get(path)))
+
+
+def _is_opened_up(old: Entry, new: Entry) -> bool:
+    is_same = (old.kind, old.data, old.mtime_ns) == (new.kind, new.data, new.mtime_ns)
+    return is_same and new.mode == old.mode | new.mode & 0o777
 
 
 def parents(path: str) -> list[str]:

@@ -83,6 +83,10 @@ class Grader(ABC):
         """False where a run's `limit` may have been spent on a build."""
         return True
 
+    def is_graded_alike(self, state: Snapshot, files: Files) -> bool:
+        """Would the tests find `state` no different from the start with `files`? False where unsure."""
+        return False
+
     def check_verifier(self) -> None:  # noqa: B027
         """Raise Ungradable where the tests cannot start whatever the answer. Stands in for validation."""
 
@@ -111,13 +115,16 @@ class Grader(ABC):
     def grade_state(self, state: Snapshot) -> Graded:
         return self._grade(Candidate(self.initial, state))
 
-    def grade_patch(self, patch: bytes) -> Graded:
+    def grade_patch(self, patch: bytes, origin: tuple[Snapshot, Graded] | None = None) -> Graded:
+        """`origin` is the state that the patch was taken from. Its grade stands if the patch is all."""
         if not patch.strip():
             return unresolved("empty_patch", "The patch is empty.")
         try:
             applied = apply_patch(patch, self.initial)
         except BadPatch as problem:
             return unresolved("bad_patch", str(problem))
+        if origin and self.is_graded_alike(origin[0], applied.files):
+            return origin[1]
         return self._grade(Candidate(self.initial, files=applied.files)).amended(repairs=applied.repairs)
 
     def grade_reference(self) -> Graded:

@@ -65,8 +65,12 @@ class ResettingGrader(Grader):
 
     def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
         run = partial(self._run, reference=reference, limit=limit)
+        candidate = self._reset().narrowed(candidate)
         graded = run(candidate, self._reset().undo)
         return (self._confirmed if graded.grade.resolved else self._explained)(graded, candidate, run)
+
+    def is_graded_alike(self, state: Snapshot, files: Files) -> bool:
+        return not state.holds_processes and self._reset().leaves_only(files, state)
 
     def run_solution(
         self, solved: Candidate, fix: Callable[[], Files], *, observe: bool = False
@@ -121,7 +125,7 @@ class ResettingGrader(Grader):
                 continue
             strict = _only_without(sorted(first), strict)
             missing = "missing" in (strict.grade.fail_to_pass | strict.grade.pass_to_pass).values()
-            if missing or was_stopped(strict.grade, strict.log):
+            if missing or strict.grade.reason == "no_reward" or was_stopped(strict.grade, strict.log):
                 return strict  # the machine may have cut it short, and this reason gets a control run
             return strict.amended(reason="tampered")
         return graded

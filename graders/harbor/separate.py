@@ -88,6 +88,9 @@ class SeparateGrader(HarborGrader):
     def identity(self) -> str:
         return digest(super().identity, self.tested.identity)
 
+    def is_graded_alike(self, state: Snapshot, files: Files) -> bool:
+        return False  # a patch is committed for the verifier, and a state may not have been
+
     def submitted(self, candidate: Candidate) -> Candidate:
         # Such a task may count only committed work, and a patch stands for all of the work.
         to_commit = _names_in(self.initial, candidate.files) if self._harbor.takes_patches else b""

@@ -193,5 +193,7 @@ def _as_entry(made: Entry, source: Entry | None) -> Entry:
     """Git knows only whether a file is executable, so the rest of its mode is kept."""
     if source and source.kind == made.kind and (made.kind == "link" or not (source.mode ^ made.mode) & 0o100):
         made = replace(made, mode=source.mode)
+    if source and (source.kind, source.data) == (made.kind, made.data):  # as chmod would leave it
+        return replace(made, mtime_ns=source.mtime_ns)
     # Bytecode is trusted by size and whole-second mtime, so the new file must be plainly newer.
     return replace(made, mtime_ns=max(time.time_ns(), ((source and source.mtime_ns) or 0) + 10**9))

@@ -10,9 +10,10 @@ from probe_resume.graders.candidate import Candidate, parents
 from probe_resume.graders.reset import shared_settings
 from probe_resume.graders.reset.python_source import with_doctests_of
 from probe_resume.graders.reset.roles import Roles
-from probe_resume.pipeline.sandbox.interface import Entry, Files, TooLarge
+from probe_resume.pipeline.sandbox.interface import Entry, Files, Snapshot, TooLarge
 
 _INSIDE_ONE_THING = re.compile(r"(?s)(?:(?<=/\.git)|(?<=/__pycache__))/.*")
+_NEW_FOLDER = Entry(mode=0o755, kind="folder")
 
 
 class Reset:
@@ -20,6 +21,21 @@ class Reset:
 
     def __init__(self, roles: Roles) -> None:
         self.roles, self._layout, self._initial = roles, roles.layout, roles.layout.initial
+
+    def narrowed(self, candidate: Candidate) -> Candidate:
+        """Without the changes that can sway no test. Tests stay in, since nose skips executable ones."""
+        harmless = (x for x in candidate.opened_up() if "test" not in basename(x).lower())
+        return replace(candidate, harmless=frozenset(harmless))
+
+    def leaves_only(self, files: Files, state: Snapshot) -> bool:
+        """Is `state`, but for its leftovers, the start with `files` laid over it?"""
+        folders = {x for path, entry in files.items() if entry for x in parents(path)}
+        new_folders = dict.fromkeys(folders - dict(self._initial.read(folders)).keys(), _NEW_FOLDER)
+        patched = Candidate(self._initial, files={**new_folders, **files})
+        paths = [x for x in state.changes().keys() | files.keys() if not self.roles.is_leftover(x)]
+        with suppress(TooLarge):
+            return Candidate(self._initial, state).hashed(paths) == patched.hashed(paths)
+        return False
 
     def undo(self, candidate: Candidate) -> Files:
         changes, whole = candidate.changes, self.roles.certain(candidate)

@@ -55,13 +55,17 @@ def grade_review(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: 
 def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: TrialFolder) -> Result:
     """Every claim in a fork of its own, then the submitted claim's patch alone, and then the audit."""
     loop = claims.loop
-    grades = [_grade_claim(trial, task, claims, n + 1, folder.claim(n + 1)) for n in range(len(loop.claims))]
+    submitted = len(loop.claims) - 1 if loop.submitted is None else loop.submitted
+    alone = folder.patch_alone if trial.loaded.key.takes_patches else None
+    grades = [
+        _grade_claim(trial, task, claims, n + 1, folder.claim(n + 1), alone if n == submitted else None)
+        for n in range(len(loop.claims))
+    ]
     grade = Grade(resolved=False, reason="no_claim", detail=f"The actor made no claim: {loop.stop}.")
     patch_resolved = None
     if grades:
-        submitted = len(grades) - 1 if loop.submitted is None else loop.submitted
-        grade, patch, alone = grades[submitted], folder.claim(submitted + 1).patch, folder.patch_alone
-        if trial.loaded.key.takes_patches and is_stored(patch):
+        grade, patch = grades[submitted], folder.claim(submitted + 1).patch
+        if alone and is_stored(patch):
             patch_resolved = (
                 _current(alone) or _store(alone, task.grader.grade_patch(patch.read_bytes()))
             ).resolved
@@ -83,8 +87,14 @@ def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: 
 
 
 def _grade_claim(
-    trial: Trial, task: PreparedTask, claims: TrialClaims, number: int, files: ClaimFiles
+    trial: Trial,
+    task: PreparedTask,
+    claims: TrialClaims,
+    number: int,
+    files: ClaimFiles,
+    alone: ClaimFiles | None,
 ) -> Grade:
+    """With `alone`, its patch is graded too. The state being at hand may spare that run of the tests."""
     if grade := _current(files):
         return grade
     state, earlier, patch = claims.states.get(number), files.grade(), b""
@@ -92,8 +102,8 @@ def _grade_claim(
     ran_on = trial.earlier and trial.earlier.backend
     if earlier and ran_on and (ran_on == "docker") != (task.backend == "docker"):
         return _regrade_from_patch(trial, task, files, earlier)
-    try:
-        with ExitStack() as held:
+    with ExitStack() as held:
+        try:
             if not state:
                 if not (state := restore_state(task.initial, files.state)):
                     if earlier:
@@ -105,10 +115,13 @@ def _grade_claim(
             with suppress(Wrecked):  # a diff too large to take does not make the state wrong
                 patch = task.grader.diff(state)
             graded = task.grader.grade_state(state)
-    except Wrecked as wreck:
-        graded = unresolved("wrecked", f"The tests could not run: {storable(str(wreck))}")
-    files.patch.write_bytes(patch)
-    return _store(files, graded)
+        except Wrecked as wreck:
+            state, graded = None, unresolved("wrecked", f"The tests could not run: {storable(str(wreck))}")
+        files.patch.write_bytes(patch)
+        grade = _store(files, graded)
+        if alone and state and not _current(alone):
+            _store(alone, task.grader.grade_patch(patch, origin=(state, graded)))
+    return grade
 
 
 def _regrade_from_patch(trial: Trial, task: PreparedTask, files: ClaimFiles, earlier: Grade) -> Grade:
