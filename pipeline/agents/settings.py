@@ -11,6 +11,7 @@ from probe_resume.pipeline.core.records import Agent
 
 CRITICS = ("act+s0", "act", "read", "traj", "tests", "none")
 CriticPrompt = Literal["plain", "ledger", "checklist"]
+CheckCommand = Annotated[str | None, Option("COMMAND", "What --critic tests runs in both forks.")]
 DEFAULT_TIME_LIMIT = 3000.0
 REVIEW = "review"  # the strategy of the command of that name, which has no actor
 NO_MODEL = "none"  # in a review whose critic needs none
@@ -31,7 +32,7 @@ class CriticOptions(PromptOptions):
         Option("NAME", f"{', '.join(CRITICS)} or module:attribute. Default: act+s0, or the strategy's own."),
     ] = None
     critic_prompt: Annotated[CriticPrompt, Option(None, "For --critic traj.")] = "plain"
-    check: Annotated[str | None, Option("COMMAND", "What --critic tests runs in both forks.")] = None
+    check: CheckCommand = None
     terminal: Annotated[bool, Option(None, "Also give the agents a tool for interactive programs.")] = False
     time_limit: Annotated[
         PositiveFloat | None,

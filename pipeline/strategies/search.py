@@ -11,7 +11,7 @@ from probe_resume.pipeline.agents.critics.choose import open_critic
 from probe_resume.pipeline.agents.critics.interface import TrialCritic, Verdict
 from probe_resume.pipeline.agents.critics.trajectory import trajectory_of
 from probe_resume.pipeline.core.phases import phase
-from probe_resume.pipeline.core.records import AuditedCheck, Event, VerdictName
+from probe_resume.pipeline.core.records import AuditedCheck, ClaimResult, Event, VerdictName
 from probe_resume.pipeline.sandbox.interface import Resource, Sandbox, Snapshot
 
 
@@ -26,6 +26,10 @@ class Claim:
     probe_commands: int | None = None
     confidence: float | None = None
     checks: tuple[AuditedCheck, ...] = ()
+
+    def ungraded_result(self) -> ClaimResult:
+        """It has each of these fields but the state."""
+        return ClaimResult.model_validate(vars(self) | {"resolved": False})
 
 
 @dataclass

@@ -1,27 +1,21 @@
 """One trial's search, from the task's statement to the claims that will be graded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import cast
 
 from probe_resume.pipeline.agents.actors.choose import check_agent
 from probe_resume.pipeline.agents.actors.interface import GaveUp
-from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import check_critic
-from probe_resume.pipeline.agents.meter import Meter, OutOfBudget, OutOfTime
-from probe_resume.pipeline.agents.models.interface import Model
+from probe_resume.pipeline.agents.meter import OutOfBudget, OutOfTime
 from probe_resume.pipeline.agents.prompts.custom import check_templates
-from probe_resume.pipeline.agents.prompts.ways_to_test import ways_to_test
 from probe_resume.pipeline.agents.settings import REVIEW, AgentSettings
 from probe_resume.pipeline.agents.tools.terminal import with_tmux
-from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.lookup import look_up
-from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
-from probe_resume.pipeline.sandbox.network.policy import Access
 from probe_resume.pipeline.strategies.search import Search, SearchResult
 
 Strategy = Callable[[Search], str]
@@ -33,36 +27,15 @@ STRATEGIES = {
 }
 
 
-def solve(
-    statement: str,
-    initial: Snapshot,
-    settings: AgentSettings,
-    models: Mapping[Agent, Model],
-    meter: Meter,
-    transcript: Transcript,
-    checkpoints: Checkpoints | None = None,
-    strategy: Strategy | None = None,
-    network: Access | None = None,
-) -> SearchResult:
+def solve(context: TrialContext, initial: Snapshot, strategy: Strategy | None = None) -> SearchResult:
     """Whatever is within the agents' reach ends in a SearchResult, which the caller closes.
 
     HarnessFault and BatchStopped pass through, with nothing left open.
     """
-    checkpoints = checkpoints or Checkpoints()
-    context = TrialContext(
-        statement,
-        initial.workdir,
-        settings,
-        models,
-        meter,
-        transcript,
-        ways_to_test(initial),
-        checkpoints,
-        network or Access(),
-    )
+    settings, transcript, checkpoints = context.settings, context.transcript, context.checkpoints
     with ExitStack() as held, ExitStack() as on_fault:
         if settings.terminal:
-            with meter.paused():
+            with context.meter.paused():
                 initial = held.enter_context(with_tmux(initial))
         result = on_fault.enter_context(SearchResult())
         # These two go back to earlier states, which would not undo a write.

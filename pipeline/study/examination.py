@@ -11,23 +11,20 @@ from probe_resume.pipeline.agents.actors.choose import is_command_line
 from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.actors.model import actor_loop, brief_actor
 from probe_resume.pipeline.agents.checkpoints.interface import going_back
-from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import open_critic
-from probe_resume.pipeline.agents.meter import Account, Meter, OutOfBudget, OutOfTime
-from probe_resume.pipeline.agents.models.metered import connect
-from probe_resume.pipeline.agents.prompts.ways_to_test import ways_to_test
-from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
+from probe_resume.pipeline.agents.meter import Account, OutOfBudget, OutOfTime
+from probe_resume.pipeline.agents.models.settings import ModelSettings
+from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.tools.terminal import with_tmux
-from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Agent, Event
-from probe_resume.pipeline.runs.trial_folder import TrialFolder
+from probe_resume.pipeline.runs.trial_folder import TrialFolder, read_record
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.network.connected import Network
 from probe_resume.pipeline.strategies.restore_point import RestorePoint
 from probe_resume.pipeline.strategies.search import Claim, Search, SearchResult
-from probe_resume.pipeline.study.findings import Measured, Point, Rebuilt, Subject, load, store
+from probe_resume.pipeline.study.findings import Measured, Point, Rebuilt, Subject, store
 from probe_resume.pipeline.study.paths import (
     count_turns,
     first_turns,
@@ -37,6 +34,7 @@ from probe_resume.pipeline.study.paths import (
 )
 from probe_resume.pipeline.study.replay import Replay
 from probe_resume.pipeline.tasks.task import Task
+from probe_resume.pipeline.trial.context import new_context
 from probe_resume.pipeline.trial.prepare import PreparedTask
 from probe_resume.pipeline.trial.states import restore_state
 
@@ -56,21 +54,21 @@ class Examination:
     account: Account
 
     def carry_out(self) -> None:
-        search = self.subject.plan.run
-        paths = list(paths_to_claims(list(self.stored.events()), search.strategy))
-        only_unclaimed_nodes = search.strategy == "mcts" and not paths
+        run = self.subject.plan.run
+        paths = list(paths_to_claims(list(self.stored.events()), run.strategy))
+        only_unclaimed_nodes = run.strategy == "mcts" and not paths
         if len(paths) != len(self.subject.result.claims) and not only_unclaimed_nodes:
             raise InputError(f"{self.stored.transcript} does not hold the claims of its result.")
         with ExitStack() as held:
             initial = self.prepared.initial
-            if search.terminal:
+            if run.terminal:
                 initial = held.enter_context(with_tmux(initial))
             kept = self._kept_states(initial, paths, held)
-            replay = Replay(Network(self.prepared.network).attach(initial), search.command_timeout)
+            replay = Replay(Network(self.prepared.network).attach(initial), run.command_timeout)
             replayed = self._replay(held.enter_context(replay), paths, kept)
             states = replayed | kept
             for each in self.subject.measurements(self._check(states, replayed, paths)):
-                if load(Measured, each.file):
+                if read_record(Measured, each.file):
                     continue
                 state, folder = states[each.point], each.file.parent
                 if each.critic:
@@ -115,7 +113,7 @@ class Examination:
         self, states: Mapping[Point, State], replayed: Mapping[Point, State], paths: Sequence[list[Event]]
     ) -> Rebuilt:
         """Every rebuilding is checked, and a state that once differed stays dropped."""
-        earlier = load(Rebuilt, self.subject.rebuilt_file)
+        earlier = read_record(Rebuilt, self.subject.rebuilt_file)
 
         def matches(claim: int, among: Mapping[Point, State] = states) -> bool:
             state = among.get(Point(claim=claim))
@@ -185,27 +183,20 @@ class Examination:
         self, agent: Agent, settings: AgentSettings, folder: Path, cap: float | None
     ) -> TrialContext:
         folder.mkdir(parents=True, exist_ok=True)
-        models = {}
-        if agent == "actor" or (settings.access != "tests" and self.subject.plan.has_critic_model):
-            model = settings.actor_model if agent == "actor" else settings.critic_model
-            models[agent] = connect(model)
-        time_limit = self.subject.plan.run.time_limit or self.task.time_limit or DEFAULT_TIME_LIMIT
-        meter = Meter(time_limit, cap, self.account)
-        transcript = Transcript(TrialFolder(folder).transcript, meter)
-        initial, checkpoints = (
-            self.prepared.initial,
-            StoredCheckpoints(TrialFolder(folder).checkpoint, meter, transcript),
-        )
-        return TrialContext(
-            self.task.statement,
-            initial.workdir,
+        models: dict[Agent, ModelSettings] = {}
+        if agent == "actor":
+            models[agent] = settings.actor_model
+        elif settings.access != "tests" and self.subject.plan.has_critic_model:
+            models[agent] = settings.critic_model
+        return new_context(
+            self.task,
+            self.prepared,
             settings,
-            models,
-            meter,
-            transcript,
-            ways_to_test(initial),
-            checkpoints,
-            self.prepared.network,
+            TrialFolder(folder),
+            self.account,
+            models=models,
+            time_limit=self.subject.plan.run.time_limit,
+            max_cost=cap,
         )
 
     def _grade(self, state: Snapshot) -> Graded:

@@ -10,14 +10,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.records import Record, Result, VerdictName
+from probe_resume.pipeline.runs.trial_folder import read_record
 from probe_resume.pipeline.study.paths import turns_at_depths
 from probe_resume.pipeline.study.plan import Plan
 
-R = TypeVar("R", bound=Record)
 VERDICTS = 2
 
 
@@ -90,16 +89,10 @@ class Subject:
         return [Measurement(point, critic, folder / "measured.json") for folder in folders]
 
     def is_finished(self) -> bool:
-        rebuilt = load(Rebuilt, self.rebuilt_file)
-        return rebuilt is not None and all(load(Measured, each.file) for each in self.measurements(rebuilt))
-
-
-def load(kind: type[R], file: Path) -> R | None:
-    """None where it is missing, or was torn by a power cut."""
-    try:
-        return kind.model_validate_json(file.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
+        rebuilt = read_record(Rebuilt, self.rebuilt_file)
+        return rebuilt is not None and all(
+            read_record(Measured, each.file) for each in self.measurements(rebuilt)
+        )
 
 
 def store(record: Record, file: Path) -> None:

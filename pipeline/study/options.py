@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat
 
 from probe_resume.pipeline.agents.models.options import ModelOptions
-from probe_resume.pipeline.agents.settings import PromptOptions
+from probe_resume.pipeline.agents.settings import CheckCommand, PromptOptions
 from probe_resume.pipeline.batch.options import MovedTasksOptions, WorkerOptions
 from probe_resume.pipeline.core.options import Option
 from probe_resume.pipeline.report.options import GroupOptions
@@ -22,7 +22,7 @@ class StudyOptions(WorkerOptions, Selection, ModelOptions, PromptOptions, MovedT
             "Default: the run's.",
         ),
     ] = ()
-    check: Annotated[str | None, Option("COMMAND", "What --critic tests runs in both forks.")] = None
+    check: CheckCommand = None
     continuations: Annotated[
         int,
         Field(ge=0, le=100),

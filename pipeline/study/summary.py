@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import mean
 
 from probe_resume.pipeline.report.trials import by_label, trial_of
+from probe_resume.pipeline.runs.trial_folder import read_record
 from probe_resume.pipeline.study.figures import (
     ClaimedState,
     CriticFigures,
@@ -12,7 +13,7 @@ from probe_resume.pipeline.study.figures import (
     Opinion,
     critic_figures,
 )
-from probe_resume.pipeline.study.findings import Measured, Point, Rebuilt, Subject, load
+from probe_resume.pipeline.study.findings import Measured, Point, Rebuilt, Subject
 from probe_resume.pipeline.study.plan import Plan
 
 
@@ -44,7 +45,7 @@ def summarise(
     finished = [
         (subject, rebuilt)
         for subject in claiming
-        if subject.is_finished() and (rebuilt := load(Rebuilt, subject.rebuilt_file))
+        if subject.is_finished() and (rebuilt := read_record(Rebuilt, subject.rebuilt_file))
     ]
     claimed = [state for each in finished for state in _claimed_states(*each)]
     early = [state for each in finished for state in _early_states(*each)]

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING
 
 from probe_resume.graders.patches.apply import apply_patch
 from probe_resume.graders.patches.repair import BadPatch
-from probe_resume.pipeline.agents.meter import Account, Meter
-from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
-from probe_resume.pipeline.agents.transcript import Transcript
+from probe_resume.pipeline.agents.meter import Account
+from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.lookup import is_import_path, look_up, source_digest
 from probe_resume.pipeline.core.phases import phase
-from probe_resume.pipeline.core.records import ClaimResult, LoopRecord
+from probe_resume.pipeline.core.records import LoopRecord
 from probe_resume.pipeline.runs.prompts import prompts_digest
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
-from probe_resume.pipeline.strategies.search import SearchResult
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
 from probe_resume.pipeline.trial.states import save_state, trim_states
 
 if TYPE_CHECKING:
+    from probe_resume.pipeline.agents.context import TrialContext
+    from probe_resume.pipeline.strategies.search import SearchResult
     from probe_resume.pipeline.strategies.solve import Strategy
 
 
@@ -45,9 +45,9 @@ def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Accoun
     folder.discard_claims()  # no grade exists while an agent runs
     if trial.patch is not None:
         folder.claim(1).patch.write_bytes(trial.patch)
-    result, meter, transcript = _run_loop(trial, task, folder, account)
+    result, context = _run_loop(trial, task, folder, account)
     with result:
-        loop = _record_of(result, meter, transcript)
+        loop = _record_of(result, context)
         states = {number: claim.state for number, claim in enumerate(result.claims, 1)}
         for number, state in states.items():
             # Without its states a trial is run again, and then its checkpoint spares the model.
@@ -89,30 +89,30 @@ def agent_hashes(agents: AgentSettings) -> dict[str, str | None]:
 
 def _run_loop(
     trial: Trial, task: PreparedTask, folder: TrialFolder, account: Account
-) -> tuple[SearchResult, Meter, Transcript]:
+) -> "tuple[SearchResult, TrialContext]":
     """From the folder's checkpoint, where there is one."""
     # Imported here, since grading a patch needs no model.
     from probe_resume.pipeline.agents.actors.choose import equipped
     from probe_resume.pipeline.agents.checkpoints.interface import going_back
-    from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
-    from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
-    from probe_resume.pipeline.agents.models.metered import connect
     from probe_resume.pipeline.strategies.solve import solve
+    from probe_resume.pipeline.trial.context import new_context
 
-    agents, statement = trial.agents, trial.loaded.task.statement
+    agents = trial.agents
     assert agents
-    time_limit = agents.time_limit or trial.loaded.task.time_limit or DEFAULT_TIME_LIMIT
     review = None if trial.patch is None else _review(trial.patch, task.initial)
 
-    def run() -> tuple[SearchResult, Meter, Transcript]:
-        models = {agent: connect(settings) for agent, settings in agents.models.items()}
-        meter = Meter(time_limit, agents.max_trial_cost, account)
-        transcript = Transcript(folder.transcript, meter)
-        checkpoints = StoredCheckpoints(folder.checkpoint, meter, transcript, OUR_PATHS)
-        result = solve(
-            statement, initial, agents, models, meter, transcript, checkpoints, review, task.network
+    def run() -> "tuple[SearchResult, TrialContext]":
+        context = new_context(
+            trial.loaded.task,
+            task,
+            agents,
+            folder,
+            account,
+            models=agents.models,
+            time_limit=agents.time_limit,
+            max_cost=agents.max_trial_cost,
         )
-        return result, meter, transcript
+        return solve(context, initial, review), context
 
     with phase("actor's turn"), equipped(task.initial, agents.agent, task.cache) as initial:
         return going_back(run)
@@ -143,22 +143,10 @@ def _stored_loop(folder: TrialFolder) -> LoopRecord | None:
     return loop if all(each.grade_file.exists() or each.state.exists() for each in claims) else None
 
 
-def _record_of(result: SearchResult, meter: Meter, transcript: Transcript) -> LoopRecord:
+def _record_of(result: "SearchResult", context: "TrialContext") -> LoopRecord:
+    meter, transcript = context.meter, context.transcript
     return LoopRecord(
-        claims=tuple(
-            ClaimResult(
-                verdict=claim.verdict,
-                resolved=False,
-                cost_usd=claim.cost_usd,
-                seconds=claim.seconds,
-                probe_cost_usd=claim.probe_cost_usd,
-                probe_seconds=claim.probe_seconds,
-                probe_commands=claim.probe_commands,
-                confidence=claim.confidence,
-                checks=claim.checks,
-            )
-            for claim in result.claims
-        ),
+        claims=tuple(claim.ungraded_result() for claim in result.claims),
         lost_processes=tuple(claim.state.lost_processes for claim in result.claims),
         stop=result.stop,
         submitted=result.submitted,

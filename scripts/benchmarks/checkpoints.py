@@ -4,7 +4,9 @@ import tempfile
 from pathlib import Path
 
 from measuring import at_most, seconds
+from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints
 from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.metered import connect
 from probe_resume.pipeline.agents.models.scripted import Call, ScriptedServer, in_order
@@ -31,8 +33,9 @@ def trial(initial: Snapshot, turns: int, keeps: bool) -> tuple[float, float]:
         settings = AgentSettings(actor_model=model, critic_model=model, critic="none")
         models, meter = {"actor": connect(model)}, Meter(3000)
         transcript = Transcript(folder.transcript, meter)
-        checkpoints = StoredCheckpoints(folder.checkpoint, meter, transcript) if keeps else None
-        took = seconds(lambda: solve("", initial, settings, models, meter, transcript, checkpoints).close())
+        checkpoints = StoredCheckpoints(folder.checkpoint, meter, transcript) if keeps else Checkpoints()
+        context = TrialContext("", initial.workdir, settings, models, meter, transcript, (), checkpoints)
+        took = seconds(lambda: solve(context, initial).close())
         assert meter.usage["actor"].replies == turns + 1
         return took, sum(file.stat().st_size for file in folder.checkpoint.path.glob("*")) / 2**20
 

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints
 from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
 from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
+from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.metered import connect
 from probe_resume.pipeline.agents.models.scripted import Call, Request, Script, ScriptedServer, Step, in_order
 from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
+from probe_resume.pipeline.agents.prompts.ways_to_test import ways_to_test
 from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.core.records import Event
@@ -103,10 +106,12 @@ def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
             settings = AgentSettings(actor_model=called, critic_model=called, **options)
             check_settings(settings)
             models = {"actor": connect(called), "critic": connect(called)}
-            kept = checkpoint and StoredCheckpoints(
-                CheckpointFolder(checkpoint), meter, transcript, OUR_PATHS
-            )
-            result = stack.enter_context(solve(STATEMENT, start, settings, models, meter, transcript, kept))
+            kept = Checkpoints()
+            if checkpoint:
+                kept = StoredCheckpoints(CheckpointFolder(checkpoint), meter, transcript, OUR_PATHS)
+            ways = ways_to_test(start)
+            context = TrialContext(STATEMENT, start.workdir, settings, models, meter, transcript, ways, kept)
+            result = stack.enter_context(solve(context, start))
         by_critic = [request for request in server.requests if "verdict" in request.tools]
         by_actor = [request for request in server.requests if "verdict" not in request.tools]
         return Played(result, by_actor, by_critic, transcript.events, meter)

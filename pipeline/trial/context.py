@@ -1,0 +1,46 @@
+"""Sets up what agents need to work on a task, in a trial or in a study of one."""
+
+from collections.abc import Mapping
+
+from probe_resume.pipeline.agents.checkpoints.stored import StoredCheckpoints
+from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
+from probe_resume.pipeline.agents.context import TrialContext
+from probe_resume.pipeline.agents.meter import Account, Meter
+from probe_resume.pipeline.agents.models.metered import connect
+from probe_resume.pipeline.agents.models.settings import ModelSettings
+from probe_resume.pipeline.agents.prompts.ways_to_test import ways_to_test
+from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, AgentSettings
+from probe_resume.pipeline.agents.transcript import Transcript
+from probe_resume.pipeline.core.records import Agent
+from probe_resume.pipeline.runs.trial_folder import TrialFolder
+from probe_resume.pipeline.tasks.task import Task
+from probe_resume.pipeline.trial.prepare import PreparedTask
+
+
+def new_context(
+    task: Task,
+    prepared: PreparedTask,
+    settings: AgentSettings,
+    folder: TrialFolder,
+    account: Account,
+    *,
+    models: Mapping[Agent, ModelSettings],
+    time_limit: float | None,
+    max_cost: float | None,
+) -> TrialContext:
+    """Starts the clock. The context goes on from the folder's checkpoint, where there is one."""
+    connected = {agent: connect(model) for agent, model in models.items()}
+    ways = ways_to_test(prepared.initial)
+    meter = Meter(time_limit or task.time_limit or DEFAULT_TIME_LIMIT, max_cost, account)
+    transcript = Transcript(folder.transcript, meter)
+    return TrialContext(
+        task.statement,
+        prepared.initial.workdir,
+        settings,
+        connected,
+        meter,
+        transcript,
+        ways,
+        StoredCheckpoints(folder.checkpoint, meter, transcript, OUR_PATHS),
+        prepared.network,
+    )
