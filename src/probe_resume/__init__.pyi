@@ -1,0 +1,50 @@
+# The public names. Type checkers read this file, and __init__.py imports each name on its first use.
+
+from .pipeline.agents.actors.interface import Actor as Actor
+from .pipeline.agents.actors.interface import GaveUp as GaveUp
+from .pipeline.agents.critics.interface import Critic as Critic
+from .pipeline.agents.critics.interface import Verdict as Verdict
+from .pipeline.agents.models.interface import ContextOverflow as ContextOverflow
+from .pipeline.agents.models.interface import Message as Message
+from .pipeline.agents.models.interface import ModelClient as ModelClient
+from .pipeline.agents.models.interface import ProviderError as ProviderError
+from .pipeline.agents.models.interface import Reply as Reply
+from .pipeline.agents.models.interface import Tokens as Tokens
+from .pipeline.agents.models.interface import Tool as Tool
+from .pipeline.agents.models.interface import ToolCall as ToolCall
+from .pipeline.agents.models.settings import ModelSettings as ModelSettings
+from .pipeline.agents.user_code.job import Job as Job
+from .pipeline.api import OpenTask as OpenTask
+from .pipeline.api import grade as grade
+from .pipeline.api import load as load
+from .pipeline.api import open_task as open_task
+from .pipeline.api import read_rows as read_rows
+from .pipeline.api import regrade as regrade
+from .pipeline.api import report as report
+from .pipeline.api import review as review
+from .pipeline.api import run as run
+from .pipeline.api import validate as validate
+from .pipeline.batch.batch import Batch as Batch
+from .pipeline.core.errors import HarnessFault as HarnessFault
+from .pipeline.core.errors import InputError as InputError
+from .pipeline.core.errors import Ungradable as Ungradable
+from .pipeline.core.records import Grade as Grade
+from .pipeline.core.records import Requirement as Requirement
+from .pipeline.core.records import Result as Result
+from .pipeline.environments.spec import BuiltEnvironment as BuiltEnvironment
+from .pipeline.environments.spec import ImageEnvironment as ImageEnvironment
+from .pipeline.runs.results import read_results as read_results
+from .pipeline.sandbox.interface import Backend as Backend
+from .pipeline.sandbox.interface import CommandResult as CommandResult
+from .pipeline.sandbox.interface import Entry as Entry
+from .pipeline.sandbox.interface import Sandbox as Sandbox
+from .pipeline.sandbox.interface import Shell as Shell
+from .pipeline.sandbox.interface import Snapshot as Snapshot
+from .pipeline.sandbox.interface import TooLarge as TooLarge
+from .pipeline.sandbox.interface import Wrecked as Wrecked
+from .pipeline.sandbox.settings import SandboxSettings as SandboxSettings
+from .pipeline.strategies.search import Claim as Claim
+from .pipeline.strategies.search import Search as Search
+from .pipeline.tasks.task import Task as Task
+
+__version__: str
