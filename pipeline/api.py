@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from probe_resume.pipeline.batch import commands
-from probe_resume.pipeline.batch.batch import Batch, keep_out_of_sandboxes, load_one
+from probe_resume.pipeline.batch.batch import Batch
+from probe_resume.pipeline.batch.loading import keep_out_of_sandboxes, load_one
 from probe_resume.pipeline.batch.options import (
     BatchOptions,
     GradeOptions,

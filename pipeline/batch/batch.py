@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,13 +16,9 @@ from probe_resume.pipeline.batch.survey import Plan, plan_of, require_graders
 from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.records import NO_PREDICTION, Outcome, Result
-from probe_resume.pipeline.environments.spec import ImageEnvironment, local_folder
 from probe_resume.pipeline.runs.folder import RunFolder
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.runs.results import RESULTS, read_results
-from probe_resume.pipeline.tasks.load import load_tasks
-from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.selection import LoadOptions, TaskOptions
 from probe_resume.pipeline.trial.plan import Trial, tasks_of
 from probe_resume.pipeline.trial.prepare import PreparedTasks
 
@@ -52,28 +48,34 @@ def carry_out(
     only_predicted: bool = False,
 ) -> Batch:
     """`manifest` is the folder's from now on. `missing` are the results of tasks with no prediction."""
-    tiers = {trial.loaded.task.instance_id: trial.loaded.task.tier for trial in trials}
     try:
         has_new_grader = (old := folder.manifest()) is not None and not old.has_grader_of(manifest)
         stored = stored_results(folder, has_new_grader)
         unfinished = [trial for trial in trials if trial.key not in stored.final]
         pending, regraded = with_regrading(unfinished, stored, folder, manifest, options)
         again = {trial.key for trial in pending}
-        known = {each.key: each for each in (regraded if only_predicted else (*missing, *regraded))}
-        known = {key: each for key, each in known.items() if key not in again and key not in stored.final}
+        known = {
+            each.key: each
+            for each in (regraded if only_predicted else (*missing, *regraded))
+            if each.key not in again and each.key not in stored.final
+        }
         if only_predicted:  # an earlier command, without the flag, may have counted them
             counted = {key for key, each in stored.to_repeat.items() if each.reason == NO_PREDICTION}
             again |= counted.intersection(each.key for each in missing)
-        # Tasks that failed before go last, so that they cannot stop the batch before the others get a turn.
-        failed = {instance_id for instance_id, _, _ in stored.to_repeat}
+
+        # The checks come first, so that a command that is refused leaves the results in place.
         if not options.scheduler:  # on a cluster, the workers grade
             require_graders(tasks_of(pending))
+            if has_new_grader:
+                _open_a_backend(pending, options)
         if first := next((trial for trial in pending if trial.calls_models), None):
             _check_agents(first, manifest.source, folder.path, options, capped=cap is not None)
         if trials and trials[0].agents:
             folder.keep_prompts(trials[0].agents.templates)
-        if has_new_grader:  # only now, so that a command that is refused leaves the results in place
+
+        if has_new_grader:
             folder.set_results_aside()
+        tiers = {each.task.instance_id: each.task.tier for each in tasks_of(trials)}
         folder.begin(manifest, again | known.keys(), tiers)
         for result in known.values():
             folder.record(result)
@@ -89,12 +91,14 @@ def carry_out(
     if to_regrade := sum(trial.earlier is not None for trial in pending):
         _log.warning("Trials to grade again with today's grader, which calls no model: %d.", to_regrade)
     if pending:
+        # Tasks that failed before go last, so that they cannot stop the batch before the others get a turn.
+        failed = {instance_id for instance_id, _, _ in stored.to_repeat}
         results = run_trials(pending, failed, folder, manifest.run_id, options, budget)
         follow(results, budget, progress, folder.record)
     elif not options.scheduler:
         # A command may have been killed after its last trial. Opening its backend sweeps up after it.
-        with suppress(InputError), PreparedTasks(options.sandbox) as tasks:
-            tasks.require_a_backend(trial.loaded for trial in trials)
+        with suppress(InputError):
+            _open_a_backend(trials, options)
     stopped = budget.stopped if progress.pending else None
     return Batch(
         folder.path, outcomes, progress.pending, stopped, budget.spent.cost_usd, bool(to_regrade or regraded)
@@ -110,7 +114,7 @@ def dry_run(out: Path, trials: Sequence[Trial], options: BatchOptions, cap: floa
     plan = Plan(len(tasks)) if options.scheduler else plan_of(tasks, options.sandbox)
     missing = plan.missing
     if not options.scheduler and (agents := next((x.agents for x in pending if x.calls_models), None)):
-        from probe_resume.pipeline.trial.solve import check_models
+        from probe_resume.pipeline.trial.agents import check_models
 
         try:
             check_models(agents, cap is not None)
@@ -126,30 +130,17 @@ def dry_run(out: Path, trials: Sequence[Trial], options: BatchOptions, cap: floa
     return Batch(out, Counter(result.outcome for result in results), len(pending), plan=plan)
 
 
-def load_one(source: str, instance_id: str, options: LoadOptions) -> LoadedTask:
-    loaded, *others = load_tasks(source, options.part(TaskOptions, only=[instance_id]))
-    if others:
-        raise InputError(f"{instance_id!r} matches {len(others) + 1} tasks. Give one id.")
-    return loaded
-
-
-def keep_out_of_sandboxes(tasks: Iterable[LoadedTask], places: Mapping[str, Path]) -> None:
-    """A `folder` source leaves runs and caches out by itself. A Dockerfile can copy anything."""
-    images = (each.task.environment for each in tasks if isinstance(each.task.environment, ImageEnvironment))
-    for folder in filter(None, map(local_folder, images)):
-        for name, place in places.items():
-            if place.resolve().is_relative_to(folder.resolve()):
-                raise InputError(
-                    f"{name} ({place}) is inside {folder}, which is copied into sandboxes, so agents would "
-                    "see answers. Choose a place outside it."
-                )
+def _open_a_backend(trials: Sequence[Trial], options: BatchOptions) -> None:
+    """Raises InputError where none of the trials can run here."""
+    with PreparedTasks(options.sandbox) as tasks:
+        tasks.require_a_backend(tasks_of(trials))
 
 
 def _check_agents(trial: Trial, source: str, out: Path, options: BatchOptions, capped: bool) -> None:
     """So that what is wrong is one message, rather than each trial's error."""
     # Imported here, since grading a patch needs no model.
     from probe_resume.pipeline.agents.actors.choose import prepare_agent
-    from probe_resume.pipeline.trial.solve import check_models
+    from probe_resume.pipeline.trial.agents import check_models
 
     assert trial.agents
     if not options.scheduler:  # on a cluster, the workers ask

@@ -21,7 +21,7 @@ from probe_resume.pipeline.sandbox.settings import SandboxSettings
 if TYPE_CHECKING:
     from probe_resume.pipeline.sandbox.docker.backend import DockerBackend
 
-_SHELVES = {
+_FOLDERS = {
     "mirrors": "git mirrors",
     "histories": "shared git history",
     "sdists": "source archives",
@@ -50,7 +50,7 @@ class Part:
 @contextmanager
 def cache_parts(settings: SandboxSettings, kinds: Collection[str], *, to_free: bool) -> Iterator[list[Part]]:
     """Those of `kinds`, or all. With `to_free`, no batch may use the cache: InputError if one does."""
-    cache, known = settings.cache, ("environments", "docker", *_SHELVES, "downloads")
+    cache, known = settings.cache, ("environments", "docker", *_FOLDERS, "downloads")
     if unknown := [kind for kind in kinds if kind not in known]:
         raise InputError(f"The cache has no part {unknown[0]!r}. It has: {', '.join(known)}.")
     if not cache.is_dir():
@@ -60,14 +60,14 @@ def cache_parts(settings: SandboxSettings, kinds: Collection[str], *, to_free: b
         held.enter_context(hold_cache(cache, alone=to_free))
         layers = [path for path in cache.iterdir() if re.fullmatch(r"layers-\d+(\.partial)?", path.name)]
         found = {("environments", "built environments and unpacked images"): layers} | {
-            (shelf, about): _entries(cache / shelf) for shelf, about in _SHELVES.items()
+            (name, about): _entries(cache / name) for name, about in _FOLDERS.items()
         }
         parts = [
             Part(f"{kind}: {about}", disk_usage(paths), partial(_remove_all, paths))
             for (kind, about), paths in found.items()
             if paths and kind in (kinds or known)
         ]
-        recorded = [path for shelf in _RECORDED for path in _entries(cache / shelf)]
+        recorded = [path for name in _RECORDED for path in _entries(cache / name)]
         if recorded and "downloads" in (kinds or known):
             name, free = "downloads: recorded for verifiers", partial(_remove_all, recorded)
             parts.append(Part(name, disk_usage(recorded), free, is_kept=not kinds))
@@ -97,8 +97,8 @@ def image_parts(settings: SandboxSettings, patterns: Collection[str], max_gb: fl
         yield parts
 
 
-def _entries(shelf: Path) -> list[Path]:
-    return [path for path in shelf.glob("*") if _ENTRY.fullmatch(path.name)]
+def _entries(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*") if _ENTRY.fullmatch(path.name)]
 
 
 def _image_stores(settings: SandboxSettings, held: ExitStack) -> Iterator[ImageStore[Any]]:
@@ -127,14 +127,14 @@ def _docker(settings: SandboxSettings, held: ExitStack) -> "DockerBackend | None
 def _remove_all(paths: list[Path]) -> bool:
     for path in paths:
         # Renamed first, so that an interrupted removal leaves no half of an entry that looks whole.
-        doomed = path if path.suffix in (".lock", ".partial") else path.with_name(f"{path.name}.partial")
-        if doomed != path:
-            remove(doomed)
-            path.rename(doomed)
-        remove(doomed)
-        if doomed.exists():
-            raise InputError(f"Cannot remove {doomed}. Was it made by another user?")
-        if path.parent.name in (*_SHELVES, *_RECORDED):
+        renamed = path if path.suffix in (".lock", ".partial") else path.with_name(f"{path.name}.partial")
+        if renamed != path:
+            remove(renamed)
+            path.rename(renamed)
+        remove(renamed)
+        if renamed.exists():
+            raise InputError(f"Cannot remove {renamed}. Was it made by another user?")
+        if path.parent.name in (*_FOLDERS, *_RECORDED):
             with suppress(OSError):  # it holds more
                 path.parent.rmdir()
     return True

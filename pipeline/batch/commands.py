@@ -8,8 +8,9 @@ from typing import Any
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.graders.grader import code_digest
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, REVIEW, AgentSettings
-from probe_resume.pipeline.batch.batch import Batch, carry_out, dry_run, keep_out_of_sandboxes
+from probe_resume.pipeline.batch.batch import Batch, carry_out, dry_run
 from probe_resume.pipeline.batch.gradable import write_gradable
+from probe_resume.pipeline.batch.loading import keep_out_of_sandboxes
 from probe_resume.pipeline.batch.options import (
     BatchOptions,
     GradeOptions,
@@ -138,7 +139,7 @@ def _agents(options: RunOptions, tasks: Sequence[LoadedTask], out: Path) -> tupl
 
 def _about(agents: AgentSettings) -> dict[str, Any]:
     """For the manifest."""
-    from probe_resume.pipeline.trial.solve import agent_hashes
+    from probe_resume.pipeline.trial.agents import agent_hashes
 
     endpoints = tuple({model.base_url or "": None for model in agents.models.values()})
     return {"hashes": agent_hashes(agents), "endpoints": endpoints}

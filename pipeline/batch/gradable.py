@@ -4,10 +4,10 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from probe_resume.pipeline.batch.loading import changed_since
 from probe_resume.pipeline.batch.options import (
     BatchOptions,
 )
-from probe_resume.pipeline.batch.run_tasks import changed_since
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.core.text import count

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from probe_resume.pipeline.batch.loading import changed_since
 from probe_resume.pipeline.batch.options import BatchOptions, RunOptions
-from probe_resume.pipeline.batch.run_tasks import changed_since
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Result, TrialKey
 from probe_resume.pipeline.runs.folder import RunFolder, earlier_results

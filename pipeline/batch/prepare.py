@@ -2,7 +2,7 @@
 
 from tqdm import tqdm
 
-from probe_resume.pipeline.batch.batch import keep_out_of_sandboxes
+from probe_resume.pipeline.batch.loading import keep_out_of_sandboxes
 from probe_resume.pipeline.batch.options import (
     DEFAULT_WORKERS,
     PrepareOptions,

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from probe_resume.graders.patches.apply import apply_patch
 from probe_resume.graders.patches.repair import BadPatch
-from probe_resume.pipeline.batch.batch import keep_out_of_sandboxes, load_one
+from probe_resume.pipeline.batch.loading import changed_since, find_tasks, keep_out_of_sandboxes, load_one
 from probe_resume.pipeline.batch.options import RunOptions, ShellOptions
-from probe_resume.pipeline.batch.run_tasks import changed_since, find_tasks
 from probe_resume.pipeline.core.errors import InputError, Ungradable
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.records import Result

@@ -59,7 +59,7 @@ class Options(Plain):
         for name, value in chosen.items():
             if isinstance(value, str):
                 require_utf8(value, flag(name))
-        config = chosen.pop("config", None)
+        config = chosen.pop("config", None) if "config" in cls.model_fields else None
         stored = cls._read_config(config) if config else {}
         stored = {name: stored[name] for name in stored if name in cls.model_fields or name not in others}
         try:

@@ -179,6 +179,8 @@ class RunFolder:
     def _begun(self, manifest: RunManifest) -> set[str]:
         """The tasks for which something was scored or paid."""
         self._mend_last_line()
+        if manifest.regraded_from:  # its claims came with the copy, and no command here would make them again
+            return set(manifest.tasks)
         results = (*self.results(), *earlier_results(self.path).values())
         scored = {result.instance_id for result in results if result.is_final}
         return {

@@ -8,9 +8,9 @@ from probe_resume.pipeline.agents.models.preflight import preflight
 from probe_resume.pipeline.agents.prompts.custom import choose_templates
 from probe_resume.pipeline.batch.budget import BatchBudget
 from probe_resume.pipeline.batch.executor import Results, follow
+from probe_resume.pipeline.batch.loading import changed_since, find_tasks
 from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, RunOptions
 from probe_resume.pipeline.batch.progress import Progress
-from probe_resume.pipeline.batch.run_tasks import changed_since, find_tasks
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import digest

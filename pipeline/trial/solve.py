@@ -11,10 +11,8 @@ from probe_resume.graders.patches.repair import BadPatch
 from probe_resume.pipeline.agents.meter import Account
 from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.core.errors import HarnessFault
-from probe_resume.pipeline.core.lookup import is_import_path, look_up, source_digest
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import LoopRecord
-from probe_resume.pipeline.runs.prompts import prompts_digest
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.trial.plan import Trial
@@ -57,34 +55,6 @@ def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Accoun
         folder.store_loop_record(loop)
         yield TrialClaims(loop, states)
     trim_states(folder, loop, trial.agents.keep_states_mb)
-
-
-def check_models(agents: AgentSettings, capped: bool) -> None:
-    """Raise InputError, before anything is spent, where a model cannot be called or priced."""
-    from probe_resume.pipeline.agents.models.preflight import preflight
-
-    for settings in agents.models.values():
-        preflight(settings, need_price=capped or agents.max_trial_cost is not None)
-
-
-def agent_hashes(agents: AgentSettings) -> dict[str, str | None]:
-    """Of the text and code that the settings only name."""
-    from probe_resume.pipeline.agents.actors.choose import agent_content
-    from probe_resume.pipeline.agents.critics.choose import critic_content
-    from probe_resume.pipeline.strategies.solve import find_strategy
-
-    strategy = agents.strategy
-    return {
-        "prompts": prompts_digest(agents.templates),
-        "agent": agent_content(agents.agent) if agents.agent else None,
-        "critic": critic_content(agents.access),
-        **{
-            f"{agent}'s model client": source_digest(model.api, look_up("model client", model.api))
-            for agent, model in agents.models.items()
-            if model.api and is_import_path(model.api)
-        },
-        "strategy": source_digest(strategy, find_strategy(strategy)) if is_import_path(strategy) else None,
-    }
 
 
 def _run_loop(

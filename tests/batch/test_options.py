@@ -46,6 +46,11 @@ def test_bad_settings_are_named(tmp_path, text, message):
     assert "sk-secret" not in str(caught.value)
 
 
+def test_a_function_that_takes_no_settings_file_says_so():
+    with pytest.raises(InputError, match="--config: unknown setting"):
+        probe_resume.load("starter", config="a.toml")
+
+
 def test_a_run_needs_a_model(tmp_path):
     with pytest.raises(InputError, match="--model is required"):
         probe_resume.run("starter", tmp_path)

@@ -83,13 +83,29 @@ def test_after_an_upgrade_a_run_goes_on_and_all_of_it_is_regraded(run, tasks, ou
     assert json.loads((out / "earlier-results.jsonl").read_text())["outcome"] == "unresolved"
 
 
-def test_a_command_that_is_refused_after_an_upgrade_leaves_the_results_in_place(run, out):
+def test_a_command_that_is_refused_after_an_upgrade_leaves_the_results_in_place(run, out, monkeypatch):
     run(critic="none")
     as_an_earlier_release_left_it(out)
     before = contents(out)
     with pytest.raises(InputError, match="set UNSET_KEY"):
         run(critic="none", trials=2, key_variable="UNSET_KEY")
+    with monkeypatch.context() as patched, pytest.raises(InputError, match="bubblewrap"):
+        patched.setenv("PATH", "/none")
+        run(critic="none")
     assert contents(out) == before
+
+
+def test_regrade_tries_a_patch_again_that_has_only_ever_ended_in_errors(tasks, out, cache, tmp_path):
+    def as_after_a_fault(folder):
+        [row] = rows(folder)
+        (folder / "results.jsonl").write_text(json.dumps(row | {"outcome": "error", "reason": "fault"}))
+
+    empty = {"instance_id": "shop", "model_name_or_path": "m", "model_patch": ""}
+    (patches := tmp_path / "patches.jsonl").write_text(json.dumps(empty))
+    probe_resume.grade(tasks, patches, out, cache=cache)
+    for folder in (out, tmp_path / "new"):
+        as_after_a_fault(folder)
+        assert probe_resume.regrade(out, tmp_path / "new", cache=cache).outcomes == {"unresolved": 1}
 
 
 def test_regrade_spares_the_prompts_in_a_folder_that_is_no_run(run, out, cache, tmp_path):

@@ -24,8 +24,8 @@ from probe_resume.pipeline.core.records import Result, TrialKey
 from probe_resume.pipeline.runs.folder import RunFolder
 from probe_resume.pipeline.runs.status import TrialStatus
 from probe_resume.pipeline.runs.trial_folder import trial_folder_name
+from probe_resume.pipeline.trial.agents import agent_hashes
 from probe_resume.pipeline.trial.plan import Trial
-from probe_resume.pipeline.trial.solve import agent_hashes
 
 _log = logging.getLogger(__name__)
 _SECONDS_TO_CONNECT = 10
@@ -139,8 +139,8 @@ class _Coordinator:
             news.move_updates_to(self._folder.trial(trial.key).checkpoint)
 
     def _hand_out(self, threads: Mapping[str, int]) -> Iterator[Result]:
-        homes = self._waiting.homes
-        if newcomers := [address for address in threads if address not in homes]:
+        cached = self._waiting.cached
+        if newcomers := [address for address in threads if address not in cached]:
             asked = {}
             with suppress(TimeoutError):
                 asked = self._client.run(
@@ -150,7 +150,7 @@ class _Coordinator:
                     on_error="ignore",
                     callback_timeout=2 * _SECONDS_TO_CONNECT,
                 )
-            homes.update({address: set(asked.get(address, ())) for address in newcomers})
+            cached.update({address: set(asked.get(address, ())) for address in newcomers})
         busy = Counter(each.address for each in self._running.values())
         room = (self._options.workers or sum(threads.values())) - len(self._running)
         free = {address: number - busy[address] for address, number in threads.items()}

@@ -10,7 +10,9 @@ Item = TypeVar("Item")
 class Placement(Generic[Item]):
     def __init__(self, items: Iterable[tuple[Hashable, Item]]) -> None:
         """Each item comes with the name of its environment."""
-        self.homes: defaultdict[str, set[Hashable]] = defaultdict(set)  # environments, by worker
+        self.cached: defaultdict[str, set[Hashable]] = defaultdict(
+            set
+        )  # the environments that each worker has
         self._queues: dict[Hashable, deque[Item]] = {}
         for environment, item in items:
             self._queues.setdefault(environment, deque()).append(item)
@@ -29,17 +31,17 @@ class Placement(Generic[Item]):
             for address in room:
                 while room[address] > 0 and (environment := self._next(choice, address, room)) is not None:
                     room[address] -= 1
-                    self.homes[address].add(environment)
+                    self.cached[address].add(environment)
                     item = self._queues[environment].popleft()
                     if not self._queues[environment]:
                         del self._queues[environment]
                     yield item, address
 
     def _next(self, choice: str, address: str, living: Iterable[str]) -> Hashable | None:
-        wanted = [name for name in self.homes[address] if name in self._queues]
+        wanted = [name for name in self.cached[address] if name in self._queues]
         if wanted or choice == "own":
             return next(iter(wanted), None)
         if choice == "nobody's":
-            housed = set().union(*(self.homes[other] for other in living))
-            return next((name for name in self._queues if name not in housed), None)
+            held = set().union(*(self.cached[other] for other in living))
+            return next((name for name in self._queues if name not in held), None)
         return max(self._queues, key=lambda name: len(self._queues[name]), default=None)

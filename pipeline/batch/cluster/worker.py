@@ -20,9 +20,9 @@ from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.runs.checkpoint_folder import CheckpointUpdate
 from probe_resume.pipeline.runs.trial_folder import TrialFolder, trial_folder_name
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
+from probe_resume.pipeline.trial.agents import agent_hashes, check_models
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTasks
-from probe_resume.pipeline.trial.solve import agent_hashes, check_models
 from probe_resume.pipeline.trial.trial import run_trial
 
 Upload = Literal["source", "agent"]

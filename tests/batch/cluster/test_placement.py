@@ -7,7 +7,7 @@ def trials(text):
 
 def test_trials_go_to_the_worker_that_has_their_environment():
     placement = trials("a1 a2 b1 b2 c1")
-    placement.homes["two"].add("a")
+    placement.cached["two"].add("a")
     assert dict(placement.place({"one": 1, "two": 1})) == {"a1": "two", "b1": "one"}
     assert dict(placement.place({"one": 2, "two": 1})) == {"a2": "two", "b2": "one", "c1": "one"}
     assert not placement
@@ -20,5 +20,5 @@ def test_a_worker_with_nothing_else_to_do_helps_another():
 
 def test_a_dead_workers_environments_are_free_again():
     placement = trials("a1 b1 b2")
-    placement.homes["dead"].add("a")
+    placement.cached["dead"].add("a")
     assert dict(placement.place({"one": 1})) == {"a1": "one"}
