@@ -13,8 +13,10 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.sandbox.images import skopeo
+from probe_resume.pipeline.sandbox.images.layer_writer import require_room
 from probe_resume.pipeline.sandbox.images.source import Delivery, ImageConfig, Source
-from probe_resume.pipeline.sandbox.images.unpacking import decompressed, require_room
+from probe_resume.pipeline.sandbox.images.unpacking import decompressed
+from probe_resume.pipeline.sandbox.interruption import check_interruption
 
 
 class Archive(Source):
@@ -38,7 +40,7 @@ class Archive(Source):
     @contextmanager
     def deliver(self, scratch: Path, unwanted: Mapping[str, int]) -> Iterator[Delivery]:
         if self._kind == "docker-archive":  # skopeo 1.9 fails on a compressed one
-            with self._path.open("rb") as file, read_saved(self._image, file, scratch, *self._name) as saved:
+            with read_saved(self._image, self._path, scratch, *self._name) as saved:
                 yield saved
             return
         (scratch / "archive").symlink_to(self._path)
@@ -54,30 +56,40 @@ class _Saved(BaseModel, defer_build=True):
 
 
 @contextmanager
-def read_saved(image: str, file: IO[bytes], scratch: Path, tag: str | None = None) -> Iterator[Delivery]:
-    """`file` is what `docker save` wrote, compressed or not."""
+def read_saved(image: str, path: Path, scratch: Path, tag: str | None = None) -> Iterator[Delivery]:
+    """`path` is what `docker save` wrote, compressed or not."""
+    try:
+        plain = _plain(path, scratch)
+        with _member(plain, "manifest.json") as manifest:
+            saved = _choose(image, TypeAdapter(list[_Saved]).validate_json(manifest.read()), tag)
+        with _member(plain, saved.config) as described:
+            config = ImageConfig.model_validate_json(described.read())
+        yield Delivery(config, lambda position: _member(plain, saved.layers[position]), {})
+    except (tarfile.TarError, zlib.error, EOFError, KeyError, ValidationError) as error:
+        raise HarnessFault(f"{image} could not be read as the output of `docker save`: {error}") from error
 
-    def member(name: str) -> IO[bytes]:
-        if content := tar.extractfile(name):
-            return content
-        raise KeyError(name)
 
-    with (scratch / "plain.tar").open("w+b") as copy:
-        try:
-            if (plain := decompressed(file)) is not file:  # its members are read out of order
-                while chunk := plain.read(2**24):
-                    require_room(scratch, len(chunk))
-                    copy.write(chunk)
-                copy.seek(0)
-            with tarfile.open(fileobj=file if plain is file else copy, mode="r:") as tar:
-                held = TypeAdapter(list[_Saved]).validate_json(member("manifest.json").read())
-                saved = _choose(image, held, tag)
-                config = ImageConfig.model_validate_json(member(saved.config).read())
-                yield Delivery(config, lambda position: member(saved.layers[position]), {})
-        except (tarfile.TarError, zlib.error, EOFError, KeyError, ValidationError) as error:
-            raise HarnessFault(
-                f"{image} could not be read as the output of `docker save`: {error}"
-            ) from error
+def _plain(path: Path, scratch: Path) -> Path:
+    """A compressed archive is copied, since its members are read out of order."""
+    with path.open("rb") as file:
+        if (content := decompressed(file)) is file:
+            return path
+        with (scratch / "plain.tar").open("wb") as copy:
+            while chunk := content.read(2**24):
+                check_interruption()
+                require_room(scratch, len(chunk))
+                copy.write(chunk)
+    return scratch / "plain.tar"
+
+
+@contextmanager
+def _member(archive: Path, name: str) -> Iterator[IO[bytes]]:
+    """Each opens the archive for itself, so that several can be read at once."""
+    with tarfile.open(archive, "r:") as tar:
+        if not (content := tar.extractfile(name)):
+            raise KeyError(name)
+        with content:
+            yield content
 
 
 def _choose(image: str, held: list[_Saved], tag: str | None) -> _Saved:

@@ -2,6 +2,7 @@
 
 import platform
 import threading
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,16 +19,20 @@ from probe_resume.pipeline.environments.sources import folder_contents
 from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, ImageEnvironment
 from probe_resume.pipeline.sandbox.images.archives import Archive
 from probe_resume.pipeline.sandbox.images.backoff import within_limit
+from probe_resume.pipeline.sandbox.images.layer_writer import BadLayer
 from probe_resume.pipeline.sandbox.images.skopeo import Registry
 from probe_resume.pipeline.sandbox.images.source import Delivery, ImageConfig, Source
 from probe_resume.pipeline.sandbox.images.unpacked import ImageInUse, UnpackedImages
-from probe_resume.pipeline.sandbox.images.unpacking import BadLayer, unpack_layer
+from probe_resume.pipeline.sandbox.images.unpacking import unpack_layer
+from probe_resume.pipeline.sandbox.interruption import check_interruption, interruptible
 from probe_resume.pipeline.sandbox.layers.store import LayerStore, is_built
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.sandbox.images.engine import EngineImages
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_LAYERS_AT_ONCE = 4
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class _Record(Plain):
@@ -49,14 +54,14 @@ class Catalogue:
 
     def source_of(self, environment: ImageEnvironment) -> tuple[str, Source]:
         """The name that the image is cached under, and where to get it."""
+        if (image := environment.image) and image.startswith(ARCHIVE_PREFIXES):
+            return image, Archive(image)
         from probe_resume.pipeline.sandbox.images.engine import Dockerfile, EngineImages  # a slow import
 
-        if not (image := environment.image):
+        if not image:
             assert environment.build_context
             folder = environment.build_context
             return f"Dockerfile {digest(folder_contents(folder))}", Dockerfile(folder)
-        if image.startswith(ARCHIVE_PREFIXES):
-            return image, Archive(image)
         with self._lock:
             self._engine = self._engine or EngineImages()
         return image, self._engine.find(image) or Registry(image)
@@ -120,8 +125,7 @@ class Catalogue:
                 _require_our_architecture(name, delivery.config)
                 keys = [digest(layer) for layer in delivery.config.layers]
                 self._images.claim(name, keys, sum(delivery.blobs.values()) if source.registry else None)
-                for position, key in enumerate(keys):
-                    image.layer(key, partial(_fill, delivery, position))
+                _unpack_layers(image, delivery, keys)
                 return _Record(version=version, config=delivery.config, blobs=dict(delivery.blobs))
         except BadLayer as problem:
             raise Ungradable("invalid_task", f"a layer of {name} was refused: {problem}") from problem
@@ -131,6 +135,31 @@ class Catalogue:
             raise HarnessFault(f"{name} could not be unpacked into {self._store.root}: {error}") from error
         finally:
             self._store.release([scratch])
+
+
+def _unpack_layers(image: ImageInUse, delivery: Delivery, keys: list[str]) -> None:
+    """Several at once, since each has a folder of its own. A failure or an interruption ends them all."""
+    given_up = threading.Event()
+
+    def check() -> None:
+        if given_up.is_set():
+            raise CancelledError
+
+    def unpack(position: int, key: str) -> None:
+        check()
+        with interruptible(check):
+            image.layer(key, partial(_fill, delivery, position))
+
+    with ThreadPoolExecutor(_LAYERS_AT_ONCE, "unpacker") as pool:
+        try:
+            running = {pool.submit(unpack, position, key) for position, key in enumerate(keys)}
+            while running:
+                check_interruption()
+                done, running = wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+        finally:
+            given_up.set()
 
 
 def _fill(delivery: Delivery, position: int, folder: Path) -> None:

@@ -42,14 +42,13 @@ class EngineImage(Source):
 
     @contextmanager
     def deliver(self, scratch: Path, unwanted: Mapping[str, int]) -> Iterator[Delivery]:
-        with (scratch / "saved.tar").open("w+b") as file:
-            with closing(Engine()) as engine, engine_faults(f"save {self._id}"):
-                for chunk in engine.api.get_image(self._id):
-                    check_interruption()
-                    file.write(chunk)
-            file.seek(0)
-            with read_saved(self._id, file, scratch) as delivery:
-                yield delivery
+        saved = scratch / "saved.tar"
+        with saved.open("wb") as file, closing(Engine()) as engine, engine_faults(f"save {self._id}"):
+            for chunk in engine.api.get_image(self._id):
+                check_interruption()
+                file.write(chunk)
+        with read_saved(self._id, saved, scratch) as delivery:
+            yield delivery
 
 
 class Dockerfile(Source):

@@ -29,7 +29,8 @@ def variables_in(env: Iterable[str] | None) -> dict[str, str]:
 @dataclass(frozen=True)
 class Delivery:
     config: ImageConfig
-    open_layer: Callable[[int], IO[bytes]]  # by position; the tar may be compressed
+    # By position, from any thread. The tar may be compressed.
+    open_layer: Callable[[int], AbstractContextManager[IO[bytes]]]
     blobs: Mapping[str, int]  # the size of each download that holds a layer, by its digest
     left_out: Collection[int] = ()  # the positions of the layers that were not wanted
 

@@ -10,8 +10,12 @@ import tarfile
 import pyarrow
 import pytest
 
-from probe_resume.pipeline.sandbox.images.unpacking import BadLayer, unpack_layer
+from probe_resume.pipeline.core.errors import BatchStopped
+from probe_resume.pipeline.sandbox.images import unpacking
+from probe_resume.pipeline.sandbox.images.layer_writer import BadLayer
+from probe_resume.pipeline.sandbox.images.unpacking import unpack_layer
 from probe_resume.pipeline.sandbox.interface import Entry
+from probe_resume.pipeline.sandbox.interruption import interruptible
 from probe_resume.pipeline.sandbox.layers.stack import LayerStack
 from support.lookalike_archives import file, folder, hard_link, layer, link, member, sha256, write_layout
 
@@ -27,6 +31,13 @@ def shown(tmp_path, layers):
     (tmp_path / "empty").mkdir(exist_ok=True)
     stack = LayerStack([tmp_path / "empty", *layers])
     return dict(stack.read(stack.changes_since(LayerStack([tmp_path / "empty"]))))
+
+
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    """A large layer is written by a process of its own."""
+    if request.param == "large":
+        monkeypatch.setattr(unpacking, "_WORTH_A_PROCESS", 4)
 
 
 @pytest.fixture
@@ -86,7 +97,7 @@ def test_a_whiteout_spares_its_own_layer(tmp_path, hidden_first):
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, lambda tar: pyarrow.compress(tar, "zstd", asbytes=True)])
-def test_keeps_content_dates_hard_links_and_odd_names(tmp_path, compress):
+def test_keeps_content_dates_hard_links_and_odd_names(tmp_path, compress, any_size):
     odd = "./é " + os.fsdecode(b"\xff") + "x" * 200
     tar = layer(folder("bin", 0o555), file("bin/a", b"text"), hard_link(odd, "./bin/a"))
     root = unpack(tar, tmp_path / "layer", compress(tar))
@@ -121,7 +132,7 @@ def test_makes_no_device_privileged_program_or_overlay_attribute(tmp_path):
         lambda victim: [file(".wh...")],
     ],
 )
-def test_refuses_a_path_that_leads_out(tmp_path, victim, members):
+def test_refuses_a_path_that_leads_out(tmp_path, victim, members, any_size):
     with pytest.raises(BadLayer):
         unpack(layer(*members(victim)), tmp_path / "layer")
 
@@ -145,14 +156,59 @@ def test_never_follows_a_link_or_an_absolute_path(tmp_path, victim, members):
     [layer(file("a", b"other")), gzip.compress(layer(file("a", b"text")))[:40], b"not a tar"],
     ids=["another's content", "cut off", "no tar"],
 )
-def test_refuses_what_is_not_the_layer_that_its_digest_names(tmp_path, packed):
+def test_refuses_what_is_not_the_layer_that_its_digest_names(tmp_path, packed, any_size):
     with pytest.raises(BadLayer):
         unpack(layer(file("a", b"text")), tmp_path / "layer", packed)
 
 
-def test_refuses_a_file_larger_than_the_disk_before_writing_it(tmp_path):
+def test_refuses_a_file_larger_than_the_disk_before_writing_it(tmp_path, any_size):
     header, _ = file("huge")
     header.size = 2**60
     with pytest.raises(OSError, match="no room"):
         unpack(header.tobuf(), tmp_path / "layer")
     assert os.listdir(tmp_path / "layer") == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [(tarfile.REGTYPE, -512), (tarfile.REGTYPE, 100), (tarfile.XHDTYPE, 2**40)],
+    ids=["negative", "cut off", "a header too large for memory"],
+)
+def test_refuses_a_member_that_lies_about_its_size(tmp_path, kind, size):
+    header, _ = member("a", kind)
+    header.size = size
+    with pytest.raises(BadLayer, match="damaged"):
+        unpack(file("first")[0].tobuf() + header.tobuf(tarfile.GNU_FORMAT), tmp_path / "layer")
+
+
+def test_a_refusal_is_heard_with_much_of_the_layer_still_to_come(tmp_path):
+    tar = layer(file("../" + "long" * 2**16), file("rest", bytes(2**24)))
+    with pytest.raises(BadLayer, match="long"):
+        unpack(tar, tmp_path / "layer")
+
+
+def test_a_later_member_replaces_a_file_or_a_whole_folder(tmp_path):
+    first = [file("a", b"old"), file("b/c/d"), link("b/e", "c"), file("f")]
+    root = unpack(layer(*first, file("a", b"new"), file("b", b"new"), folder("f")), tmp_path / "layer")
+    assert ((root / "a").read_text(), (root / "b").read_text(), (root / "f").is_dir()) == ("new", "new", True)
+
+
+@pytest.mark.parametrize("form", ["gnu", "posix"])
+def test_keeps_a_sparse_file_and_what_follows_it(tmp_path, form):
+    content = {"holes": bytes(2**20) + b"middle" + bytes(2**20), "next": bytes(range(256)) * 4099}
+    with (tmp_path / "holes").open("wb") as holes:
+        os.pwrite(holes.fileno(), b"middle", 2**20)
+        holes.truncate(len(content["holes"]))
+    (tmp_path / "next").write_bytes(content["next"])
+    tar = subprocess.check_output(["tar", "-cS", f"--format={form}", *content], cwd=tmp_path)
+    assert len(tar) < 2**21
+    assert {path.name: path.read_bytes() for path in unpack(tar, tmp_path / "layer").iterdir()} == content
+
+
+def test_an_interruption_is_not_taken_for_damage(tmp_path):
+    def stop_once_begun():
+        if os.listdir(tmp_path / "layer"):
+            raise BatchStopped
+
+    with interruptible(stop_once_begun), pytest.raises(BatchStopped):
+        unpack(layer(file("large", bytes(2**24))), tmp_path / "layer")
