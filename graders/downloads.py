@@ -193,7 +193,8 @@ class Downloads:
             return "It asks for nothing through an HTTP proxy, so --network would not help."
         mode = "task" if solution or self._options.network == "task" else "verifier"
         then = self._options.model_copy(update={"network": mode})
-        sentences, flags = [], [f"--network {mode}"] * (mode != self._options.network)
+        sentences = []
+        flags = [] if mode == self._options.network else [f"--network {mode}"]
         for who, refused, access in (
             ("reference solution", solution, then.for_agents(self._declared)),
             ("verifier", verifier, then.for_verifier(self._declared)),
@@ -205,7 +206,9 @@ class Downloads:
                     flags.append(f"--mirror {host}=URL")
                 elif not access.allows(host):
                     flags.append(f"--allow-host {host}")
-        return " ".join([*sentences, *[f"Try {' '.join(dict.fromkeys(flags))}."] * bool(flags)])
+        if flags:
+            sentences.append(f"Try {' '.join(dict.fromkeys(flags))}.")
+        return " ".join(sentences)
 
 
 def _unless_ungradable(run: Callable[[], "Graded"]) -> "Graded | None":

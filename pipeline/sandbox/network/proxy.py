@@ -7,12 +7,12 @@ import threading
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from http import HTTPStatus
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import h11
 
 from probe_resume.pipeline.sandbox.interface import Sandbox
-from probe_resume.pipeline.sandbox.network.certificates import authority
 from probe_resume.pipeline.sandbox.network.messages import (
     CHUNK_BYTES,
     PORTS,
@@ -23,6 +23,9 @@ from probe_resume.pipeline.sandbox.network.messages import (
     Unreachable,
 )
 from probe_resume.pipeline.sandbox.network.policy import host_name
+
+if TYPE_CHECKING:
+    from probe_resume.pipeline.sandbox.network.certificates import Authority
 
 PORT = 61913  # the same in every fork, and above the ports that the kernel hands out
 MAX_REQUEST_BYTES = 32 * 2**20
@@ -88,9 +91,15 @@ def connect(sandbox: Sandbox, responder: Responder) -> Traffic:
     proxy = Proxy(responder)
     sandbox.listen(PORT, proxy.accept)
     variables = " ".join(f"{name}={value}" for name, value in VARIABLES.items())
-    pem, apt = shlex.quote(authority().pem), shlex.quote(_APT)
+    pem, apt = shlex.quote(_authority().pem), shlex.quote(_APT)
     sandbox.shell.run(_SET_UP.format(files=FILES, pem=pem, apt=apt, variables=variables), _SECONDS_TO_SET_UP)
     return proxy.traffic
+
+
+def _authority() -> "Authority":
+    from probe_resume.pipeline.sandbox.network.certificates import authority  # slow, and few runs need it
+
+    return authority()
 
 
 class Proxy:
@@ -112,7 +121,7 @@ class Proxy:
                 held.enter_context(client).settimeout(_SECONDS_IDLE)
                 if tunnel := self._answer_all(_Client(client), None):
                     if client.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
-                        context = authority().server_context(tunnel.host)
+                        context = _authority().server_context(tunnel.host)
                         client = held.enter_context(context.wrap_socket(client, server_side=True))
                         tunnel = replace(tunnel, scheme="https")
                     self._answer_all(_Client(client), tunnel)
