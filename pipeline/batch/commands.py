@@ -11,12 +11,7 @@ from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, REVIEW, Ag
 from probe_resume.pipeline.batch.batch import Batch, carry_out, dry_run
 from probe_resume.pipeline.batch.gradable import write_gradable
 from probe_resume.pipeline.batch.loading import keep_out_of_sandboxes
-from probe_resume.pipeline.batch.options import (
-    BatchOptions,
-    GradeOptions,
-    ReviewOptions,
-    RunOptions,
-)
+from probe_resume.pipeline.batch.options import BatchOptions, GradeOptions, ReviewOptions, RunOptions
 from probe_resume.pipeline.batch.predictions import patch_hashes, plan_predictions
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.paths import user_path
@@ -29,10 +24,7 @@ from probe_resume.pipeline.sandbox.settings import TASK_LIMITS
 from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import load_tasks
 from probe_resume.pipeline.tasks.loaded import LoadedTask
-from probe_resume.pipeline.tasks.manifest import (
-    read_manifest,
-    refuse_circular,
-)
+from probe_resume.pipeline.tasks.manifest import read_manifest, refuse_circular
 from probe_resume.pipeline.tasks.sources import pinned_source
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import GOLD, Trial, tasks_of

@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from probe_resume.pipeline.batch.loading import changed_since
-from probe_resume.pipeline.batch.options import (
-    BatchOptions,
-)
+from probe_resume.pipeline.batch.options import BatchOptions
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.core.text import count

@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from probe_resume.graders.answer_key import Unsupported
 from probe_resume.pipeline.agents.settings import AgentSettings
-from probe_resume.pipeline.batch.options import (
-    GradeOptions,
-)
+from probe_resume.pipeline.batch.options import GradeOptions
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.plain import digest

@@ -3,10 +3,7 @@
 from tqdm import tqdm
 
 from probe_resume.pipeline.batch.loading import keep_out_of_sandboxes
-from probe_resume.pipeline.batch.options import (
-    DEFAULT_WORKERS,
-    PrepareOptions,
-)
+from probe_resume.pipeline.batch.options import DEFAULT_WORKERS, PrepareOptions
 from probe_resume.pipeline.batch.schedule import task_order
 from probe_resume.pipeline.batch.survey import Survey, announce
 from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault, InputError, Ungradable

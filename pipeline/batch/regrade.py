@@ -8,10 +8,7 @@ from probe_resume.graders.grader import code_digest
 from probe_resume.pipeline.batch.batch import Batch, carry_out
 from probe_resume.pipeline.batch.commands import given_limits, stored_source
 from probe_resume.pipeline.batch.loading import find_tasks, keep_out_of_sandboxes
-from probe_resume.pipeline.batch.options import (
-    RegradeOptions,
-    RunOptions,
-)
+from probe_resume.pipeline.batch.options import RegradeOptions, RunOptions
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.runs.folder import RunFolder
 from probe_resume.pipeline.runs.manifest import read_run_manifest

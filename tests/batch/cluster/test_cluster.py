@@ -191,8 +191,8 @@ def test_agents_and_their_files_reach_the_workers_and_keys_do_not(cluster, cli, 
         done = run(EXAMPLE, "edited", private)
     assert (done.returncode, rows(private / "edited")) == (2, [])
     assert "another version of the agent" in done.stderr
-    assert list(tmp_path.glob("worker-*/cache/uploads/*/shop.py"))
-    assert not list(tmp_path.glob("worker-*/cache/uploads/*/.env"))
+    assert list(tmp_path.glob("worker-*/cache/uploads/*/source/shop.py"))
+    assert not list(tmp_path.glob("worker-*/cache/uploads/**/.env"))
 
 
 def test_an_unreachable_scheduler_is_one_message(cli, tmp_path):
