@@ -24,7 +24,7 @@ def processor_seconds(tasks: Path, command: str) -> float:
 
 with tempfile.TemporaryDirectory() as home:
     write_files(Path(home, "source"))
-    task = write_task(Path(home))
+    task = write_task(Path(home), in_git=True)
     batch(task)  # builds and validates
     without = processor_seconds(task, ":")
     for change in ("chmod -R u+w .", "chmod -R 777 ."):

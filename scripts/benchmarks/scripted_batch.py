@@ -8,25 +8,29 @@ from pathlib import Path
 from measuring import COMMAND, Finished, process
 from probe_resume import read_results
 from probe_resume.pipeline.agents.models.scripted import Call, Delay, Request, ScriptedServer, Step
+from probe_resume.pipeline.environments.repositories import commit_all
 
 TEST = "import unittest, answer\nclass T(unittest.TestCase):\n def test_it(self): assert answer.VALUE == 1\n"
 UNITTEST = "python -m unittest -v test_answer"
 FIX = "echo VALUE = 1 >answer.py"
 
 
-def write_task(folder: Path, *, with_pytest: bool = False) -> Path:
+def write_task(folder: Path, *, with_pytest: bool = False, in_git: bool = False) -> Path:
     (folder / "source").mkdir(exist_ok=True)
     (folder / "source/answer.py").write_text("VALUE = 0\n")
+    if in_git:
+        commit_all(folder / "source", ignored_too=False)
     added = "".join(f"+{line}" for line in TEST.splitlines(keepends=True))
     row = {
         "instance_id": "trivial",
+        "base_commit": "main",
         "problem_statement": "Make VALUE 1.",
         "patch": "--- a/answer.py\n+++ b/answer.py\n@@ -1 +1 @@\n-VALUE = 0\n+VALUE = 1\n",
         "test_patch": f"--- /dev/null\n+++ b/test_answer.py\n@@ -0,0 +1,3 @@\n{added}",
         "FAIL_TO_PASS": ["test_answer.py::T::test_it" if with_pytest else "test_it (test_answer.T)"],
         "PASS_TO_PASS": [],
         "environment": {
-            "source": {"folder": "source"},
+            "source": {"git" if in_git else "folder": "source"},
             "python": "3",
             "requirements": ["pytest"] if with_pytest else [],
             "test_command": "python -m pytest -rA test_answer.py" if with_pytest else UNITTEST,
