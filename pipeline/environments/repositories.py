@@ -89,12 +89,17 @@ def shared_history(source: GitSource, cache: Path) -> list[HistoryPart]:
     tips = [line[n - 1] for n in sorted({len(line) - len(line) % stride for stride in _STRIDES}) if n]
 
     def pack(revisions: str, folder: Path) -> None:
+        def run(*arguments: str | Path) -> None:
+            command = ["git", f"--git-dir={mirror}", *arguments]
+            subprocess.run(command, input=revisions.encode(), capture_output=True, check=True)
+
+        # Packing would meet a missing file late, and leave its unfinished pack in the mirror.
+        run("rev-list", "--objects", "--quiet", "--stdin")
         folder.mkdir()
-        command = ["git", f"--git-dir={mirror}", "pack-objects", "-q", "--revs", "--delta-base-offset"]
-        subprocess.run([*command, folder / "pack"], input=revisions.encode(), capture_output=True, check=True)
+        run("pack-objects", "-q", "--revs", "--delta-base-offset", folder / "pack")
         _settle(folder)
 
-    spans = [f"{tip}\n" + f"^{before}\n" * bool(before) for before, tip in pairwise(["", *tips])]
+    spans = [f"{tip}\n^{before}\n" if before else f"{tip}\n" for before, tip in pairwise(["", *tips])]
     try:
         packs = [cached(cache / "histories" / digest(span), partial(pack, span)) for span in spans]
     except subprocess.CalledProcessError:  # it lacks old files, which `check_out` copes with

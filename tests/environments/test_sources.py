@@ -156,3 +156,15 @@ def test_a_repository_that_lacks_old_files_gives_a_short_history(inside, history
     blob = subprocess.check_output(["git", "rev-parse", "v1:shop.py"], cwd=repository, text=True).strip()
     (repository / ".git/objects" / blob[:2] / blob[2:]).unlink()
     assert inside(GitSource(git=str(repository), commit="v2"), "git log --format=%s") == "canary\n"
+
+
+def test_a_history_that_cannot_be_packed_leaves_nothing_in_the_mirror(history, tmp_path):
+    repository, _ = history
+    identity = {f"GIT_{who}_{what}": "t" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+    script = "for n in $(seq 16); do git commit -qm $n --allow-empty; done; git rev-parse v1:shop.py"
+    blob = subprocess.check_output(
+        ["sh", "-ec", script], cwd=repository, env=os.environ | identity, text=True
+    )
+    (repository / ".git/objects" / blob[:2] / blob[2:].strip()).unlink()
+    assert len(source_layers(GitSource(git=str(repository), commit="HEAD"), tmp_path / "cache")) == 1
+    assert not list((tmp_path / "cache").rglob("tmp_pack*"))
