@@ -30,6 +30,7 @@ def looks_like_test(name: str) -> bool:
     *folders, file = name.split("/")
     return bool(
         file == "conftest.py"
+        or name == "test.py"
         or _TEST_FILE.fullmatch(file)
         or COLLECTED.fullmatch(file)
         or any(map(_TEST_FOLDER.fullmatch, folders))

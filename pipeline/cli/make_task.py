@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Repo = Annotated[str, Argument(metavar="REPO", help="A git repository: a path or a URL.")]
 _MODEL_FLAGS = ("base_url", "api", "effort", "key_variable", "price")
 Model = Annotated[str | None, Option(metavar="NAME", help="It writes each statement from the change.")]
+_FEWEST_WORDS = 8
 _CAUSES = {
     "passes_unpatched": "no test fails before the fix",
     "reference_fails": "the tests fail with the fix too",
@@ -123,6 +124,9 @@ def _caution(rows: list[dict[str, Any]]) -> None:
     notes = {
         "The statement is the commit's message, which may say too much; see --issues and --model": [
             row.get("statement_source") == "commit message" for row in rows
+        ],
+        f"The statement has under {_FEWEST_WORDS} words, which is likely too few to work from": [
+            len(row["problem_statement"].split()) < _FEWEST_WORDS for row in rows
         ],
         "The statement was edited, as `statement_edits` says": ["statement_edits" in row for row in rows],
         "The source is a path on this machine, since no remote is known to have the commit": [

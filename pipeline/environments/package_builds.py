@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-import tomlkit
 from uv import find_uv_bin
 
 from probe_resume.pipeline.core.errors import HarnessFault
@@ -50,6 +49,10 @@ _SECONDS_TO_BUILD = 3600
 log = logging.getLogger(__name__)
 
 
+class UnmetRequirements(HarnessFault):
+    """The packages, or the Python that they are for, cannot be had."""
+
+
 def isolated_uv(
     arguments: Sequence[str | Path],
     python: Interpreter,
@@ -58,6 +61,8 @@ def isolated_uv(
     requirements: Iterable[str] = (),
 ) -> subprocess.CompletedProcess[str]:
     """It sees the system's programs, `python`, the `writable` folders, and what `requirements` name."""
+    import tomlkit  # slow to load, and needed only for a build
+
     # Apart from uv's own cache, which a build could otherwise read and poison.
     downloads = cache_folder.absolute() / "packages" / digest("uv")
     downloads.mkdir(parents=True, exist_ok=True)
@@ -85,7 +90,9 @@ def isolated_uv(
                 timeout=_SECONDS_TO_BUILD,
             )
         except subprocess.TimeoutExpired:
-            raise HarnessFault(f"building the requirements took over {_SECONDS_TO_BUILD} seconds") from None
+            raise UnmetRequirements(
+                f"building the requirements took over {_SECONDS_TO_BUILD} seconds"
+            ) from None
 
 
 @cache

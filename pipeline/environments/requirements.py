@@ -7,7 +7,7 @@ from pathlib import Path
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.environments.interpreters import Interpreter
-from probe_resume.pipeline.environments.package_builds import isolated_uv
+from probe_resume.pipeline.environments.package_builds import UnmetRequirements, isolated_uv
 from probe_resume.pipeline.environments.spec import BuiltEnvironment
 from probe_resume.pipeline.environments.tools import uv
 
@@ -51,7 +51,7 @@ def install_requirements(
             arguments = ("pip", "install", *options, *where, "--", *requirements)
             done = isolated_uv(arguments, python, cache, [Path(scratch), venv], requirements)
     if done.returncode:
-        raise HarnessFault(f"the requirements could not be installed: {done.stderr.strip()[-1500:]}")
+        raise UnmetRequirements(f"the requirements could not be installed: {done.stderr.strip()[-1500:]}")
     point_scripts_at_venv(venv)
 
 

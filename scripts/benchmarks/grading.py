@@ -1,4 +1,4 @@
-"""The whole `grade` process, beside the test commands in plain virtual environments. Usage: grading.py TASKS"""
+"""The whole `grade` process, beside its tests in plain virtual environments. Usage: grading.py TASKS"""
 
 import os
 import subprocess
@@ -31,7 +31,7 @@ def graded(tasks: str) -> float:
 
 
 def plain_command(loaded: LoadedTask, folder: Path) -> list[str]:
-    """Prints the seconds that the tests take on plain folders. Bubblewrap, which is not timed, isolates them."""
+    """Prints the seconds that the tests take on plain folders. Their isolation is not timed."""
     environment, key, source, venv = loaded.task.environment, loaded.key, folder / "source", folder / "venv"
     python = find_interpreter(environment.python)
     folder.mkdir()
@@ -42,7 +42,17 @@ def plain_command(loaded: LoadedTask, folder: Path) -> list[str]:
     uv("pip", "install", "--link-mode=copy", "--python", venv, *environment.requirements).check_returncode()
     variables = {"PATH": f"{venv}/bin:{os.defpath}", "HOME": "/tmp", **environment.env}
     return [
-        *("bwrap", "--unshare-all", "--die-with-parent", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"),
+        *(
+            "bwrap",
+            "--unshare-all",
+            "--die-with-parent",
+            "--proc",
+            "/proc",
+            "--dev",
+            "/dev",
+            "--tmpfs",
+            "/tmp",
+        ),
         *(word for path in (*SYSTEM, python.prefix) for word in ("--ro-bind-try", path, path)),
         *("--bind", str(venv), str(venv), "--bind", str(source), "/testbed", "--chdir", "/testbed"),
         *("env", "-i", *(f"{name}={value}" for name, value in variables.items())),

@@ -199,7 +199,7 @@ PROJECTS = {
         "setup.cfg": "[metadata]\nname = shop\n[options.extras_require]\nweb =\n  idna\nother = lxml\n",
         "requirements.txt": "-e .[web] #\n-r requirements/lint.txt\nPyYAML==6.0 \\\n  --hash=sha256:00\n",
         "requirements/lint.txt": "mypy\n",
-        "tox.ini": "[testenv]\ndeps =\n  six\n  mypy\n  docs: sphinx\n",
+        "tox.ini": "[testenv]\ndeps =\n  six\n  mypy\n  poetry\n  docs: sphinx\n",
     },
 }
 
@@ -235,8 +235,71 @@ def test_the_python_is_chosen_by_date_and_metadata(day, metadata, python, tmp_pa
 def test_a_lock_file_gives_the_versions(tmp_path, cache):
     files = {"requirements.txt": "six\nidna\n", "uv.lock": '[[package]]\nname = "six"\nversion = "1.15.0"\n'}
     folder = commit(commit(tmp_path / "shop", "start", START), "fix", files)
-    column = PythonEnvironments(last_commit(folder), AuthoringOptions(), cache).column(Choice(PYTHON), ":")
+    column = PythonEnvironments(last_commit(folder), AuthoringOptions(), cache).column(Choice(PYTHON))
     assert {"six==1.15.0", "idna==3.10"} <= set(column["requirements"])
+
+
+def environments_after(tmp_path, start, fix):
+    folder = commit(commit(tmp_path / "shop", "start", start), "fix", fix)
+    return PythonEnvironments(last_commit(folder), AuthoringOptions(), tmp_path)
+
+
+@pytest.fixture
+def unpinned(monkeypatch):
+    monkeypatch.setattr(PythonEnvironments, "_pinned", lambda _, fixed, more, __: [*fixed, *map(str, more)])
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "path"),
+    [
+        ({"runtests.py": 'os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tests.conf")'}, "tests.conf", ""),
+        ({"tox.ini": "[testenv]\nsetenv =\n  DJANGO_SETTINGS_MODULE=conf\n"}, "conf", ":/testbed/tests"),
+        ({"Makefile": "test:\n\tdjango-admin test --settings=tests.conf\n"}, "tests.conf", ""),
+        ({"Makefile": "test:\n\tlint --settings=other.ini\n"}, None, ""),
+        ({"manage.py": 'DJANGO_SETTINGS_MODULE = "conf"', "conftest.py": "settings.configure()"}, None, ""),
+    ],
+)
+def test_django_gets_the_settings_that_its_own_runner_names(files, settings, path, tmp_path, unpinned):
+    column = environments_after(tmp_path, START | {"tests/conf.py": ""} | files, FIX).column(Choice(PYTHON))
+    assert column["env"].get("DJANGO_SETTINGS_MODULE") == settings
+    assert column["env"]["PYTHONPATH"] == f"/testbed/src:/testbed{path}"
+    assert ("pytest-django" in column["requirements"]) == bool(settings)
+
+
+def test_cython_files_are_translated_where_the_build_names_only_c(tmp_path, unpinned):
+    files = {"pyproject.toml": '[project]\nname = "a"', "setup.py": 'Extension("a", ["a.c"])', "a.pyx": ""}
+    column = environments_after(tmp_path, START | files, FIX).column(Choice(PYTHON))
+    assert "cython" in column["requirements"]
+    assert column["test_command"].startswith("cython a.pyx && python -m pip install")
+
+
+def test_changed_data_brings_in_the_tests_that_may_read_it(tmp_path, unpinned):
+    environments = environments_after(tmp_path, START, FIX | {"tests/cases/bill.txt": "15"})
+    first = Choice(PYTHON)
+    assert environments.column(first)["test_command"].endswith(" tests/test_shop.py")
+    wider = next(environments.after(first, "passes_unpatched", ""))
+    assert environments.column(wider)["test_command"].endswith(" tests")
+
+
+def test_a_folder_named_test_belongs_to_the_tests_only_if_it_holds_some(tmp_path):
+    start = {"shop/test/test_a.py": "", "till/test/client.py": "", "till/test/tests/test_client.py": ""}
+    tests = {"shop/test/harness.py": "#", "shop/test/check_b.py": "def test_b(): ...", "test.py": "#"}
+    fix = last_commit(
+        commit(commit(tmp_path / "a", "start", start), "fix", tests | {"till/test/client.py": "#"})
+    )
+    assert (fix.fix_paths, fix.test_paths) == (["till/test/client.py"], sorted(tests))
+    assert fix.test_modules == ["shop/test/check_b.py", "test.py"]
+
+
+def test_a_message_gains_the_title_of_its_merge_and_its_changelog_entry(tmp_path):
+    folder = commit(tmp_path / "shop", "start", START | {"CHANGES.md": "# Changes\n"})
+    git(folder, "git checkout -qb fix")
+    commit(folder, "mend", FIX | {"CHANGES.md": "# Changes\n\n## Next one\n\n- Bills multiply.\n"}, "tests")
+    git(folder, "git checkout -q main; git merge -q --no-ff -m 'Merge pull request #2' -m 'Wrong bills' fix")
+    (fix,) = Repository.open(str(folder), "HEAD", tmp_path / "cache").candidates(None)
+    statement = StatementWriter(None, None, None).write(fix, lambda _: ())
+    assert statement.text == "Wrong bills\n\ntests\n\n- Bills multiply.\n"
+    assert statement.edits == ("title of its merge added", "changelog entry added")
 
 
 @pytest.fixture

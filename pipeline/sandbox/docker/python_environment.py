@@ -10,6 +10,7 @@ from shlex import quote
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.environments.interpreters import own_interpreter
+from probe_resume.pipeline.environments.package_builds import UnmetRequirements
 from probe_resume.pipeline.environments.requirements import VENV, install_requirements
 from probe_resume.pipeline.sandbox.docker.container import Container
 from probe_resume.pipeline.sandbox.interface import Shell
@@ -55,7 +56,7 @@ def make_venv(shell: Shell, wanted: str, base_image: str) -> None:
         if re.match(rf"Python {re.escape(wanted)}\b", answer.output):
             _run(shell, f"{quote(python)} -I -W ignore -c {quote(_MAKE_VENV)}")
             return
-    raise HarnessFault(
+    raise UnmetRequirements(
         f"The base image {base_image} has no Python {wanted}. Name another with --base-image, in which "
         "{python} stands for the row's version."
     )

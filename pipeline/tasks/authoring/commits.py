@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from pathlib import Path
+from posixpath import basename, dirname
 
-from probe_resume.graders.reset.layout import looks_like_test
+from probe_resume.graders.candidate import parents
+from probe_resume.graders.reset.layout import COLLECTED, looks_like_test
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.repositories import fill_mirror, resolve
@@ -21,6 +23,13 @@ _LOGIN = re.compile(r"(?<=://)[^/]*@")
 _NOT_SOURCE = re.compile(
     r"(?i)(?:\.[^/]*|docs?|examples?|benchmarks?|change[^/]*|news[^/]*|requirements)/.*|.*\.(?:md|rst|lock)"
     r"|[^/]*\.(?:txt|toml|cfg|ini|ya?ml|in|sum)|\.[^/]*|(?:change|news|authors|license|makefile)[^/.]*|noxfile\.py"
+)
+# Source has folders of these names too, such as django/test.
+_MAY_HOLD_TESTS = re.compile(r"(?i)t|(?:unit|\w+[-_])?test(?:s|ing)?")
+_TEST_MODULE = re.compile(r"(?s)(?:test.*|.*_tests?)\.py")
+_DEFINES_A_TEST = re.compile(r"(?m)^\s*(?:async )?def test")
+_CHANGELOG = re.compile(
+    r"(?i)(?:docs?/)?(?:change(?:s|log)[\w.-]*|history|news(?:fragments)?|release.?notes)(?:/[^/]+|\.\w+)?"
 )
 
 
@@ -153,7 +162,7 @@ class FixCommit:
 
     @property
     def fix_paths(self) -> list[str]:
-        return [path for path in self._changed if not looks_like_test(path)]
+        return [path for path in self._changed if not self.is_test(path)]
 
     @property
     def source_paths(self) -> list[str]:
@@ -162,7 +171,40 @@ class FixCommit:
 
     @property
     def test_paths(self) -> list[str]:
-        return list(filter(looks_like_test, self._changed))
+        return list(filter(self.is_test, self._changed))
+
+    @property
+    def test_modules(self) -> list[str]:
+        """The changed Python files that hold tests, rather than helpers or data."""
+        present = (x for x in self.test_paths if x.endswith(".py") and x in self.files)
+        return [
+            x
+            for x in present
+            if _TEST_MODULE.fullmatch(basename(x))
+            or (basename(x) != "conftest.py" and _DEFINES_A_TEST.search(self.text(x)))
+        ]
+
+    @property
+    def tests_that_may_change(self) -> list[str]:
+        """Those modules, and for each changed helper or piece of data, the nearest folder of tests."""
+        modules = self.test_modules
+        homes = {dirname(x) for x in self.files if _TEST_MODULE.fullmatch(basename(x))}
+        nearest = (
+            next((x for x in parents(y) if x in homes), "") for y in self.test_paths if y not in modules
+        )
+        folders = set(filter(None, nearest))
+        return sorted(x for x in {*modules, *folders} if folders.isdisjoint(parents(x)))
+
+    def is_test(self, path: str) -> bool:
+        """By its name, or by lying in a folder that is named for tests and does hold some."""
+        named = [x for x in parents(path) if _MAY_HOLD_TESTS.fullmatch(basename(x))]
+        return looks_like_test(path) or any(x in self._folders_of_tests for x in named)
+
+    @cached_property
+    def _folders_of_tests(self) -> set[str]:
+        """Of each test module, the nearest folder that is named for tests."""
+        modules = (x for x in self.files if COLLECTED.fullmatch(basename(x)))
+        return {next((x for x in parents(y) if _MAY_HOLD_TESTS.fullmatch(basename(x))), "") for y in modules}
 
     @cached_property
     def files(self) -> list[str]:
@@ -177,6 +219,12 @@ class FixCommit:
     def message(self) -> str:
         """A merge's own says little, so those of the commits that it brings follow it."""
         return self._described("%B", "--topo-order", "-20", self.commit, f"^{self.parent}").strip() + "\n"
+
+    def changelog_entry(self) -> list[str]:
+        """The lines that it adds to the changelog, without headings."""
+        patch = self.patch(list(filter(_CHANGELOG.fullmatch, self._changed))).decode(errors="replace")
+        lines = re.findall(r"(?m)^\+(?!\+\+ )(.*?)\s*$", patch)
+        return [x for x in lines if not x.startswith("#") and len(re.findall(r"[^\W\d]{2,}", x)) > 1]
 
     def merge_message(self) -> str:
         """That of the merge which brought this commit in, since only it may name the pull request."""
@@ -199,10 +247,10 @@ class FixCommit:
         data = self.repository.run("cat-file", "blob", f"{self.commit}:{path}") if path in self.files else b""
         return data.decode("utf-8-sig", "replace")
 
-    def matches(self, pattern: str) -> list[tuple[str, str]]:
-        """Each match in the Python files after the commit, with its path."""
+    def matches(self, pattern: str, *paths: str) -> list[tuple[str, str]]:
+        """Each match in those files after the commit, with its path. A `*` in a path matches any text."""
         options = ("-z", "-o", "-I", "-E", "--no-color", "--no-line-number", "--no-column", "--full-name")
-        found = self.repository.text("grep", *options, "-e", pattern, self.commit, "--", "*.py")
+        found = self.repository.text("grep", *options, "-e", pattern, self.commit, "--", *paths)
         return re.findall(r"^\w+:([^\0]+)\0(.*)", found, re.M)
 
     def write_files(self, folder: Path) -> None:

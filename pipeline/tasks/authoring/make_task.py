@@ -15,13 +15,14 @@ from probe_resume.graders.grader import LONGEST_TEST_SECONDS
 from probe_resume.graders.logs import require_reader
 from probe_resume.graders.patches.apply import key_files
 from probe_resume.graders.unstated import find_unstated
-from probe_resume.pipeline.core.errors import ExclusionReason, HarnessFault, InputError, Ungradable
+from probe_resume.pipeline.core.errors import ExclusionReason, InputError, Ungradable
+from probe_resume.pipeline.environments.package_builds import UnmetRequirements
 from probe_resume.pipeline.environments.spec import image_from
 from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.tasks.authoring.commits import FixCommit
-from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions
+from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions, with_tests
 from probe_resume.pipeline.tasks.authoring.python_environment import PythonEnvironments
 from probe_resume.pipeline.tasks.authoring.statements import StatementWriter, UnfitStatement
 from probe_resume.pipeline.tasks.formats.swebench import swebench_task
@@ -36,9 +37,6 @@ _EASY_LINES, _MEDIUM_LINES = 10, 50
 # Of several tries at one commit, the one that got furthest gives the cause.
 _BY_PROGRESS = ("environment", "reference_fails", "passes_unpatched", "skipped")
 _INDEX_IS_DOWN = re.compile(r"error sending request|Failed to fetch:")
-_TEST_MODULE = re.compile(r"(?s)(?:.*/)?(?:test[^/]*|[^/]*_tests?)\.py")
-# Without that option, one file that cannot import before the fix would hide all the others' tests.
-_PYTEST = "python -m pytest -rA --continue-on-collection-errors {tests}"
 _PARSERS = {
     r"\bgo test|gotestsum": "gotest",
     r"\bcargo ": "cargo",
@@ -101,14 +99,9 @@ class TaskMaker:
                 "invalid_task", f"It changes {'no test' if commit.fix_paths else 'nothing but tests'}."
             )
         row, options = self._draft(commit, instance_id), self._options
-        tests = [
-            x
-            for x in commit.test_paths
-            if x in commit.files and (options.has_image or _TEST_MODULE.fullmatch(x))
-        ]
-        command = (options.test_command or _PYTEST).replace("{tests}", shlex.join(tests)).rstrip()
-        if not options.has_image:
-            return self._in_python(commit, row, command)
+        if not (options.has_image and options.test_command):
+            return self._in_python(commit, row)
+        command = with_tests(options.test_command, [x for x in commit.test_paths if x in commit.files])
         dockerfile = options.dockerfile and os.path.relpath(
             options.dockerfile.resolve(), self._folder.resolve()
         )
@@ -141,26 +134,27 @@ class TaskMaker:
             **({"log_parser": self._parser} if self._parser else {}),
         }
 
-    def _in_python(self, commit: FixCommit, row: Row, command: str) -> Row:
+    def _in_python(self, commit: FixCommit, row: Row) -> Row:
         with _rejecting("environment"):
             environments = PythonEnvironments(commit, self._options, self._cache)
         choice, tried = environments.first(), {}
         while True:
             try:
                 with _rejecting("environment"):
-                    column = environments.column(choice, command)
+                    column = environments.column(choice)
                 return self._completed(commit, row, column)
             except Rejected as rejected:
                 tried[choice] = rejected
-                may_help = rejected.cause in _BY_PROGRESS and len(tried) < _MOST_ENVIRONMENTS
-                ahead = (
-                    other
-                    for failed, why in reversed(tried.items() if may_help else {}.items())
-                    for other in environments.after(failed, why.cause, f"{why.detail}\n{why.log}")
-                )
-                if not (following := next((other for other in ahead if other not in tried), None)):
-                    break
-                choice = following
+            if tried[choice].cause not in _BY_PROGRESS or len(tried) == _MOST_ENVIRONMENTS:
+                break
+            ahead = (
+                other
+                for failed, why in reversed(tried.items())
+                for other in environments.after(failed, why.cause, f"{why.detail}\n{why.log}")
+            )
+            if not (following := next((other for other in ahead if other not in tried), None)):
+                break
+            choice = following
         choice = max(tried, key=lambda x: (*_BY_PROGRESS, tried[x].cause).index(tried[x].cause))
         logs = (f"===== {each}: {why.cause}. {why.detail}\n{why.log}" for each, why in tried.items())
         raise Rejected(
@@ -216,8 +210,7 @@ def _rejecting(cause: Cause | None) -> Iterator[None]:
         raise Rejected(cause or own, problem.detail, problem.log) from None
     except UnfitStatement as problem:
         raise Rejected("statement", str(problem)) from None
-    except HarnessFault as fault:
-        is_about_packages = "requirements" in str(fault) or "has no Python" in str(fault)
-        if not (cause and is_about_packages) or _INDEX_IS_DOWN.search(str(fault)):
+    except UnmetRequirements as fault:
+        if not cause or _INDEX_IS_DOWN.search(str(fault)):
             raise
         raise Rejected(cause, str(fault)) from None

@@ -1,5 +1,6 @@
 """What the user may choose about a mined task. The rest is read from its commit."""
 
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Self
@@ -54,3 +55,7 @@ class AuthoringOptions(Options):
     @property
     def has_image(self) -> bool:
         return bool(self.image or self.dockerfile)
+
+
+def with_tests(command: str, tests: Sequence[str]) -> str:
+    return command.replace("{tests}", shlex.join(tests)).rstrip()

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from email import message_from_string
+from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,6 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from probe_resume.graders.reset.layout import looks_like_test
 from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.environments.interpreters import Interpreter
@@ -37,15 +37,19 @@ _SETUPTOOLS = {"requires": ["setuptools", "wheel"], "build-backend": "setuptools
 _IMPORTED_AS = {
     "attrs": "attr",
     "beautifulsoup4": "bs4",
+    "djangorestframework": "rest_framework",
     "pillow": "pil",
     "pyopenssl": "openssl",
     "scikit-learn": "sklearn",
 }
 # Often listed beside pytest. They are large, or blur its results.
-_CHECKERS = re.compile(
-    r"(?:pytest-)?(?:mypy|pyright|flake8.*|pylint|black|isort|ruff|sphinx.*|pre-commit|tox.*|twine)"
-    r"|types-.*|pytest-(?:random.*|sugar|watch.*|rerunfailures)"
+_OTHER_TOOLS = re.compile(
+    r"(?:pytest-)?(?:mypy.*|pyright|flake8.*|pylint|black|isort|ruff|sphinx.*|pre-commit|tox.*|twine)"
+    r"|nox|poetry|pdm|hatch|pipenv|types-.*|pytest-(?:random.*|sugar|watch.*|rerunfailures|codspeed)"
 )
+_DJANGO_SETTINGS = r"(DJANGO_SETTINGS_MODULE[]\"' ,:=]+|--settings[ =])[A-Za-z_][A-Za-z0-9_.]*"
+_STARTS_DJANGO_TESTS = ("*tox.ini", "*runtests.py", "*run_tests.py", "*manage.py", "*Makefile", "*noxfile.py")
+_SETS_UP_PYTEST = ("*conftest.py", "pytest.ini", "pyproject.toml", "setup.cfg")
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +93,29 @@ class Project:
             return any(name.endswith("dependencies") for name in project.get("dynamic", ()))
         return "setup.py" in self._commit.files and "poetry" not in self._backend
 
+    @cached_property
+    def django_settings(self) -> str:
+        """The module that its own runner names for Django's tests. Empty where pytest is set up for them."""
+        if self._commit.matches(r"DJANGO_SETTINGS_MODULE|settings\.configure|--ds[ =]", *_SETS_UP_PYTEST):
+            return ""
+        found = (self._commit.matches(_DJANGO_SETTINGS, files) for files in _STARTS_DJANGO_TESTS)
+        modules = (re.findall(r"[\w.]+", text)[-1] for matches in found for _, text in matches)
+        return next((x for x in modules if self.folder_holding(x) is not None), "")
+
+    @property
+    def cython_sources(self) -> list[str]:
+        """Those that must be translated before a build, since the build names only their C files."""
+        sources = (x for x in self._commit.files if x.endswith(".pyx") and x not in self.packaging)
+        return [x for x in sources if re.search(rf"{re.escape(x[:-4])}\.c(?:pp)?\b", self.packaging)]
+
+    def folder_holding(self, module: str) -> str | None:
+        """The folder from which that module can be imported, with a leading slash unless it is the root."""
+        ends = [f"/{module.replace('.', '/')}{end}" for end in (".py", "/__init__.py")]
+        found = (
+            f"/{x}".removesuffix(end) for x in self._commit.files for end in ends if f"/{x}".endswith(end)
+        )
+        return min(found, key=len, default=None)
+
     def requirements(self, *, all_groups: bool) -> list[Requirement]:
         """Those for running it and its tests. Groups for other uses give only what the tests import."""
         listed = self._expanded(
@@ -96,14 +123,14 @@ class Project:
         )
         wanted = [
             *self._expanded(self._needed),
-            *(x for x in listed if not _CHECKERS.fullmatch(canonicalize_name(x.name))),
+            *(x for x in listed if not _OTHER_TOOLS.fullmatch(canonicalize_name(x.name))),
         ]
         others = self._expanded(line for lines in self._groups.values() for line in lines)
         pattern = r"^\s*(import|from) \w+|importorskip\(.\w+"
         imported = {
             re.split(r"\W", x)[-1].lower()
-            for path, x in self._commit.matches(pattern)
-            if looks_like_test(path)
+            for path, x in self._commit.matches(pattern, "*.py")
+            if self._commit.is_test(path)
         }
         found = [
             *wanted,
@@ -133,9 +160,10 @@ class Project:
         metadata = message_from_string(answer.get("metadata", ""))
         self.name = self.name or metadata.get("Name", "")
         for line in metadata.get_all("Requires-Dist", ()):
-            extra = re.search(r"""extra *== *["'](.+?)["']""", line)
-            lines = [line.replace(extra[0], 'python_version > "3"')] if extra else [line]
-            self._add_extra(extra[1], lines) if extra else self._needed.extend(lines)
+            if extra := re.search(r"""extra *== *["'](.+?)["']""", line):
+                self._add_extra(extra[1], [line.replace(extra[0], 'python_version > "3"')])
+            else:
+                self._needed.append(line)
         return done.stderr if done.returncode else ""
 
     def _read_settings(self, setup: configparser.ConfigParser) -> None:
@@ -143,10 +171,11 @@ class Project:
         poetry, flit = tools.get("poetry", {}), tools.get("flit", {}).get("metadata", {})
         build = _SETUPTOOLS | self._pyproject.get("build-system", {})
         self._backend = str(build["build-backend"])
-        self.build_requirements = [
-            *build["requires"],
-            *["editables"] * ("hatchling" in self._backend or "pdm" in self._backend),
-        ]
+        self.build_requirements = [*build["requires"]]
+        if "hatchling" in self._backend or "pdm" in self._backend:
+            self.build_requirements.append("editables")
+        if any(path.endswith(".pyx") for path in self._commit.files):  # older projects do not declare it
+            self.build_requirements.append("cython")
         named = project.get("name") or poetry.get("name") or flit.get("dist-name") or flit.get("module")
         self.name = str(named or setup.get("metadata", "name", fallback=""))
         self.version = str(project.get("version") or poetry.get("version") or "0")
@@ -196,14 +225,13 @@ class Project:
                 self._needed += own_extras if re.fullmatch(r"(dev.)?requirements(.dev)?\.\w+", path) else []
         with suppress(configparser.Error):
             tox = _ini(self._commit.text("tox.ini"))
-            # A line with a colon holds only under some of tox's factors.
             deps, extras = (tox.get("testenv", name, fallback="").splitlines() for name in ("deps", "extras"))
-            self._groups["test"] += [
-                x
-                for line in deps
-                if ":" not in line
-                for x in self._line(line.replace("{toxinidir}/", ""), "", [])
-            ]
+            for line in deps:
+                # Each of tox's factors may want another version, so only the name is taken.
+                if for_some := re.match(r"[^:]+: +(\w[\w.-]*)(?![\w.+-]*:)", line):
+                    self._groups["tox factors"].append(for_some[1])
+                elif ":" not in line:
+                    self._groups["test"] += self._line(line.replace("{toxinidir}/", ""), "", [])
             self._needed += [f".[{line}]" for line in extras if line and ":" not in line]
 
     def _lines_of(self, path: str, above: list[str]) -> list[str]:
@@ -257,7 +285,7 @@ class Project:
 def _serves_tests(package: str, imported: set[str]) -> bool:
     name = canonicalize_name(package)
     if name.startswith("pytest"):
-        return not _CHECKERS.fullmatch(name)
+        return not _OTHER_TOOLS.fullmatch(name)
     forms = (name, re.sub(r"^(?:python-|py)|-?(?:python|py)$", "", name), _IMPORTED_AS.get(name, name))
     return any(form.replace("-", "_") in imported for form in forms)
 

@@ -18,9 +18,9 @@ from packaging.utils import canonicalize_name
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.environments.interpreters import find_interpreter
-from probe_resume.pipeline.environments.package_builds import isolated_uv
+from probe_resume.pipeline.environments.package_builds import UnmetRequirements, isolated_uv
 from probe_resume.pipeline.tasks.authoring.commits import FixCommit
-from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions
+from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions, with_tests
 from probe_resume.pipeline.tasks.authoring.project import Project
 
 _OLDEST = 6  # minor version
@@ -30,6 +30,8 @@ _CATCHING_UP = timedelta(120)  # until most packages support a new Python
 _TOOLS_FROM = {"pip": date(2023, 1, 1), "setuptools": date(2020, 1, 1), "wheel": date(2020, 1, 1)}
 _MOST_DROPPED = 5
 _INSTALL = "python -m pip install -q --no-deps -e ."
+# Without that option, one file that cannot import before the fix would hide all the others' tests.
+_PYTEST = "python -m pytest -rA --continue-on-collection-errors {tests}"
 _NAMES_A_PYTHON = re.compile(r"(?i)(?:\bpy(?:thon)?[ _<>=]*3[._]?|\(3, ?|\b3\.)(\d\d?)\b")
 _LACKS_A_PACKAGE = re.compile(
     r"No module named|could not import|unrecognized arguments|fixture '\w+' not found|Unknown config option"
@@ -42,10 +44,15 @@ class Choice:
     python: str
     all_groups: bool = False  # of requirements, and at their versions of the very day
     installed: bool = True  # through its build backend; else it is only on the path
+    more_tests: bool = False  # all that may use the helpers and data that the commit changes
 
     def __str__(self) -> str:
-        notes = ["all declared packages"] * self.all_groups + ["not installed"] * (not self.installed)
-        return ", ".join([f"Python {self.python}", *notes])
+        notes = {
+            "all declared packages": self.all_groups,
+            "not installed": not self.installed,
+            "the neighbouring tests too": self.more_tests,
+        }
+        return ", ".join([f"Python {self.python}", *filter(notes.get, notes)])
 
 
 class PythonEnvironments:
@@ -73,42 +80,71 @@ class PythonEnvironments:
         """What might mend that failure, the likeliest first."""
         others = [x for x in self._pythons if x != failed.python]
         if cause == "environment":
-            yield from [replace(failed, installed=False)] * (not self._project.is_compiled)
+            if not self._project.is_compiled:
+                yield replace(failed, installed=False)
             others = others[:2]
         elif cause == "reference_fails":
             yield replace(failed, all_groups=True)
             others = [*self._named_pythons(log="", among=others), *others[:1]]
         else:
-            yield from [replace(failed, all_groups=True)] * bool(_LACKS_A_PACKAGE.search(log))
-            others = self._named_pythons(
-                "\n".join(re.findall(r"(?m)^SKIP.*", log)) * (cause == "skipped"), others
-            )
+            if _LACKS_A_PACKAGE.search(log):
+                yield replace(failed, all_groups=True)
+            if self._tests(replace(failed, more_tests=True)) != self._tests(failed):
+                yield replace(failed, more_tests=True)
+            skips = re.findall(r"(?m)^SKIP.*", log) if cause == "skipped" else []
+            others = self._named_pythons("\n".join(skips), others)
         yield from (Choice(python) for python in others if _is_available(python))
+        if cause == "environment":  # compiled code often has a fallback in Python
+            yield replace(failed, installed=False)
 
-    def column(self, choice: Choice, test_command: str) -> dict[str, Any]:
-        """A row's `environment`, without its source. Raises HarnessFault where the packages cannot be had."""
+    def column(self, choice: Choice) -> dict[str, Any]:
+        """A row's `environment`, without its source. Raises UnmetRequirements."""
         project, options = self._project, self._options
         if project.has_unread_metadata and not self._backend_was_asked:
-            complaint = project.ask_backend(
-                find_interpreter(choice.python), self._dates(choice)[0], self._cache
-            )
-            self.notes += [f"The build backend could not read the project:\n{complaint}"] * bool(complaint)
+            python = find_interpreter(choice.python)
+            if complaint := project.ask_backend(python, self._dates(choice)[0], self._cache):
+                self.notes.append(f"The build backend could not read the project:\n{complaint}")
             self._backend_was_asked = not complaint
-        builds = project.is_package and choice.installed
-        install = options.install or (_INSTALL if builds else project.is_package and self._metadata_only())
-        fixed = ["pip", *options.requirement, *["pytest"] * ("pytest" in test_command)]
-        fixed += ["setuptools", "wheel"] * bool(install) + project.build_requirements * builds
-        if builds and project.is_compiled:
-            test_command = f"{options.install or _INSTALL} && {test_command}"  # any fix may be in C
-        files = self._commit.files
-        roots = [f"/testbed/{top}" for top in ("src", "lib") if _is_import_root(top, files)]
+        command = with_tests(options.test_command or _PYTEST, self._tests(choice))
+        fixed = ["pip", *options.requirement]
+        folders = [f"/{top}" for top in ("src", "lib") if _is_import_root(top, self._commit.files)] + [""]
+        variables = {}
+        if "pytest" in command:
+            fixed.append("pytest")
+            if settings := project.django_settings:
+                fixed.append("pytest-django")
+                folders.append(project.folder_holding(settings) or "")
+                variables["DJANGO_SETTINGS_MODULE"] = settings
+        if install := options.install or self._install(choice):
+            fixed += ["setuptools", "wheel"]
+        if project.is_package and choice.installed:
+            fixed += project.build_requirements
+            if project.is_compiled:
+                command = f"{install} && {command}"  # any fix may be in C
         return {
             "python": choice.python,
             "requirements": self._pinned(fixed, project.requirements(all_groups=choice.all_groups), choice),
-            "env": {"PYTHONPATH": ":".join([*roots, "/testbed"])},
+            "env": {"PYTHONPATH": ":".join(f"/testbed{x}" for x in dict.fromkeys(folders)), **variables},
             **({"install": install} if install else {}),
-            "test_command": test_command,
+            "test_command": command,
         }
+
+    def _tests(self, choice: Choice) -> list[str]:
+        commit = self._commit
+        return (
+            commit.tests_that_may_change
+            if choice.more_tests or not commit.test_modules
+            else commit.test_modules
+        )
+
+    def _install(self, choice: Choice) -> str:
+        project = self._project
+        if not project.is_package:
+            return ""
+        if not choice.installed:
+            return self._metadata_only()
+        translations = [f"cython {shlex.quote(source)}" for source in project.cython_sources]
+        return " && ".join([*translations, _INSTALL])
 
     def _fitting_pythons(self) -> list[str]:
         """The newest that the project knew at the time, then older ones, then newer ones."""
@@ -150,7 +186,8 @@ class PythonEnvironments:
                 *(f"--exclude-newer-package={x}={y}T00:00:00Z" for x, y in sorted(later.items()) if y != day),
             ]
 
-        return [*[limit(exact.replace(day=1))] * (not choice.all_groups), limit(exact), []]
+        days = [exact] if choice.all_groups else [exact.replace(day=1), exact]
+        return [*map(limit, days), []]
 
     def _pinned(self, fixed: list[str], declared: list[Requirement], choice: Choice) -> list[str]:
         """With all that they need in turn, so that the task stays the same as new releases appear."""
@@ -169,7 +206,7 @@ class PythonEnvironments:
                 break
             self.notes.append(f"{blamed[-1]} is left out:\n{done.stderr}")
             declared = [each for each in declared if each is not blamed[-1]]
-        raise HarnessFault(f"The requirements cannot be met: {done.stderr.strip()}")
+        raise UnmetRequirements(f"The requirements cannot be met: {done.stderr.strip()}")
 
     def _resolve(self, wanted: list[str], version: str, limit: list[str]) -> subprocess.CompletedProcess[str]:
         python = find_interpreter(version)
@@ -185,9 +222,8 @@ class PythonEnvironments:
             )
             arguments = ("pip", "compile", *options, *limit, str(listed))
             done = isolated_uv(arguments, python, self._cache, [Path(scratch)], self._options.requirement)
-            done.stdout = (
-                "" if pins.is_symlink() else pins.read_text(encoding="utf-8")
-            )  # a build ran beside it
+            # A build ran beside that file, and may have put a link there.
+            done.stdout = "" if pins.is_symlink() else pins.read_text(encoding="utf-8")
         return done
 
     def _metadata_only(self) -> str:

@@ -22,6 +22,7 @@ from probe_resume.pipeline.tasks.files import Row, by_column, read_rows
 _TRIES = 3
 _SECONDS_TO_WRITE = 1800
 _MOST_SHOWN = 60_000  # characters of each diff
+_LONGEST_ENTRY = 15  # lines of a changelog; more are the notes of a whole release
 _SHORTEST_QUOTE = 16  # characters, without spaces
 _NUMBER = re.compile(
     r"(?i)(?<![\w/])(?:#|gh-|https?://\S+/(?:issues|pull|merge_requests)/|:(?:issue|pr):`)(\d+)"
@@ -78,10 +79,11 @@ class StatementWriter:
         is_report = original.source == "file" or original.source.startswith("issue")
         if self._model and not (is_report and not quotes(original.text) and not unstated(original.text)):
             return self._by_model(self._model, commit, original.text, unstated, quotes)
-        text, edits = original.text, []
-        for quote in quotes(text):
-            text = text.replace(quote, "[...]")
-            edits = ["quotes of the fix removed"]
+        text, edits = original.text, [*original.edits]
+        if quoted := quotes(text):
+            for quote in quoted:
+                text = text.replace(quote, "[...]")
+            edits.append("quotes of the fix removed")
         if not re.search(r"\w", text):
             raise UnfitStatement(f"Its {original.source} says nothing but the fix. Use --issues or --model.")
         if missing := unstated(text):
@@ -108,7 +110,7 @@ class StatementWriter:
                 "\n\n".join(x.text for x in chosen) + "\n",
                 f"{'issue' if reports else 'pull request'} {names}",
             )
-        return Statement(_NOT_FOR_AGENTS.sub("", commit.message).strip() + "\n", "commit message")
+        return _from_history(commit)
 
     def _by_model(
         self,
@@ -138,11 +140,12 @@ class StatementWriter:
                 reply = model.reply(messages, [], meter, "actor")
                 text = reply.message.text.strip() + "\n"
                 faults = [
-                    *["It is not a whole report."] * (reply.refused or reply.cut_off or not text.strip()),
                     *(f"It does not give `{name}`." for name in unstated(text)),
                     *(f"It quotes the change: `{quote}`." for quote in quotes(text)),
                     *(f"It names the test {name}." for name in test_names if name in text),
                 ]
+                if reply.refused or reply.cut_off or not text.strip():
+                    faults.insert(0, "It is not a whole report.")
                 if not faults:
                     return Statement(text, f"model {settings.name}")
                 messages += [reply.message, Message(role="user", text=f"{' '.join(faults)} Write it again.")]
@@ -152,6 +155,20 @@ class StatementWriter:
             with self._lock:
                 self.spent += meter.usage["actor"]
         raise UnfitStatement(f"After {_TRIES} tries, the model's statement is not fit. {' '.join(faults)}")
+
+
+def _from_history(commit: FixCommit) -> Statement:
+    """A message may be just "fix tests". Its merge's title and its changelog entry are meant for users."""
+    text, edits = _NOT_FOR_AGENTS.sub("", commit.message).strip(), []
+    title = _NOT_FOR_AGENTS.sub("", commit.merge_message()).strip().partition("\n")[0]
+    if title.lower() not in text.lower() and not title.startswith("Merge"):
+        text = f"{title}\n\n{text}".strip()
+        edits.append("title of its merge added")
+    entry = [line for line in commit.changelog_entry() if line.strip("*- ") not in text]
+    if 0 < len(entry) <= _LONGEST_ENTRY:
+        text = "\n".join([text, "", *entry]).strip()
+        edits.append("changelog entry added")
+    return Statement(text + "\n", "commit message", tuple(edits))
 
 
 def _lines_of_the_fix(commit: FixCommit) -> list[re.Pattern[str]]:
