@@ -54,6 +54,9 @@ def carry_out(
         unfinished = [trial for trial in trials if trial.key not in stored.final]
         pending, regraded = with_regrading(unfinished, stored, folder, manifest, options)
         again = {trial.key for trial in pending}
+        # An earlier file gave these a patch, which our fault kept from being graded.
+        errors = {key for key, each in stored.to_repeat.items() if each.outcome == "error"}
+        missing = [each for each in missing if each.key not in errors]
         known = {
             each.key: each
             for each in (regraded if only_predicted else (*missing, *regraded))

@@ -31,7 +31,7 @@ def task_hashes(tasks: Iterable[LoadedTask], cache_folder: Path) -> dict[str, st
     return {
         each.task.instance_id: digest(
             _as_stated(each).task.model_dump(mode="json", exclude=unplaced, exclude_defaults=True),
-            contents(_origin(each.task.environment)),
+            *map(contents, _origins(each.task.environment)),
             each.key.model_dump(mode="json", exclude_defaults=True),
         )
         for each in tasks
@@ -46,8 +46,12 @@ def _as_stated(loaded: LoadedTask) -> LoadedTask:
     return loaded.in_environment(environment.model_copy(update={"shell_setup": ""}))
 
 
-def _origin(environment: Environment) -> Source | Path | None:
-    return environment.source if isinstance(environment, BuiltEnvironment) else environment.build_context
+def _origins(environment: Environment) -> list[Source | Path | None]:
+    if isinstance(environment, BuiltEnvironment):
+        return [environment.source]
+    return (
+        [environment.build_context, environment.source] if environment.source else [environment.build_context]
+    )
 
 
 def _content(origin: Source | Path | None, cache_folder: Path) -> str | None:

@@ -127,3 +127,8 @@ def test_a_task_with_no_prediction_is_unresolved_unbuilt_and_may_get_one_later(t
     assert grade("b") == [("a", "resolved"), ("b", "resolved"), ("unbuildable", "no_prediction")]
     assert grade("a", tmp_path / "other", only_predicted=True) == [("a", "resolved")]
     assert grade("a", only_predicted=True) == [("a", "resolved"), ("b", "resolved")]
+
+    scored, other = sorted(rows(out), key=lambda row: row["instance_id"])
+    lost = other | {"outcome": "error", "reason": "fault"}
+    (out / "results.jsonl").write_text(f"{json.dumps(scored)}\n{json.dumps(lost)}\n")
+    assert ("b", "fault") in grade("a")

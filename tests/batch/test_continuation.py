@@ -14,7 +14,7 @@ from probe_resume.graders.grader import Grader
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer, api_error
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.runs.folder import RunFolder
-from probe_resume.pipeline.sandbox.images.unpacking import require_room
+from probe_resume.pipeline.sandbox.images.layer_writer import require_room
 from probe_resume.pipeline.tasks.hashes import task_hashes
 from probe_resume.pipeline.tasks.load import load_tasks
 from probe_resume.pipeline.trial.prepare import PreparedTask
@@ -227,7 +227,9 @@ def test_a_task_changes_only_with_what_enters_its_sandbox(tmp_path):
     subprocess.run(commit, check=True)
     moving = shop_row("moving", base_commit="HEAD")
     moving["environment"]["source"] = {"git": "shop"}
-    tasks = str(write_tasks(tmp_path, shop_row(), moving))
+    in_image = shop_row("in-image", base_commit="HEAD")
+    in_image["environment"] = {"image": "tools:1", "source": {"git": "shop"}, "test_command": "pytest"}
+    tasks = str(write_tasks(tmp_path, shop_row(), moving, in_image))
     before = task_hashes(load_tasks(tasks), tmp_path / "cache")
 
     (shop / ".env").write_text("OPENAI_API_KEY=sk-new")
@@ -235,7 +237,7 @@ def test_a_task_changes_only_with_what_enters_its_sandbox(tmp_path):
     (shop / ".pytest_cache/CACHEDIR.TAG").touch()
     subprocess.run(commit, check=True)
     after = task_hashes(load_tasks(tasks), tmp_path / "cache")
-    assert [name for name in before if before[name] != after[name]] == ["moving"]
+    assert [name for name in before if before[name] != after[name]] == ["moving", "in-image"]
 
 
 def test_other_files_in_the_folder_are_never_overwritten(run, out, tasks, cache):
