@@ -101,8 +101,11 @@ def main() -> int:
     if options.files or not (paths or is_piped):
         sys.stdout.write("".join(path + "\n" for path in paths))
         return int(not paths)
-    flags = ["-H"] * (not is_piped and (len(paths) > 1 or paths != options.words)) + options.flags
-    flags += ["-i"] * (options.smart_case and all(pattern == pattern.lower() for pattern in patterns))
+    flags = list(options.flags)
+    if not is_piped and (len(paths) > 1 or paths != options.words):
+        flags.insert(0, "-H")
+    if options.smart_case and all(pattern == pattern.lower() for pattern in patterns):
+        flags.append("-i")
     flags += ["-F", "-e", "\n".join(patterns)] if options.fixed_strings else ["-P", "-e", "|".join(patterns)]
     statuses = set()
     for start in range(0, len(paths) or 1, 2000):
