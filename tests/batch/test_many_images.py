@@ -15,7 +15,7 @@ from probe_resume.pipeline.core.cache import disk_usage
 from probe_resume.pipeline.runs.results import read_results
 from probe_resume.pipeline.runs.status import read_status
 from probe_resume.pipeline.sandbox.backends import open_backend
-from probe_resume.pipeline.sandbox.layers.host_tools import SHELL_TOOLS, Toolset
+from probe_resume.pipeline.sandbox.layers.host_tools import CHECK_TOOLS, Toolset
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from support.limited_registry import MB, LimitedRegistry, write_tasks
 
@@ -58,7 +58,7 @@ def own_cache(opened):
 
 def layers_size(cache):
     """But for the backend's own tools."""
-    return disk_usage(x for x in cache.glob(f"layers-*/{'[0-9a-f]' * 20}") if x.name != SHELL_TOOLS.key)
+    return disk_usage(x for x in cache.glob(f"layers-*/{'[0-9a-f]' * 20}") if x.name != CHECK_TOOLS.key)
 
 
 def test_runs_to_the_end_within_the_cap_and_the_limit(

@@ -83,6 +83,7 @@ SHELL_TOOLS = Toolset(
         /usr/share/misc/magic.mgc /usr/share/file/misc/magic.mgc
     """,
 )
+CHECK_TOOLS = Toolset(programs="bash sleep", data="")  # enough for a backend to prove that it works
 COMPILERS = Toolset(
     programs="cc gcc c++ g++ cpp as ld ar ranlib strip x86_64-linux-gnu-gcc aarch64-linux-gnu-gcc",
     data="""

@@ -19,7 +19,13 @@ from probe_resume.pipeline.environments.requirements import (
 from probe_resume.pipeline.environments.sources import source_layers
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, Source
 from probe_resume.pipeline.sandbox.images.unpacked import ImageInUse
-from probe_resume.pipeline.sandbox.layers.host_tools import COMPILERS, SHELL_TOOLS, copy_python, file_hash
+from probe_resume.pipeline.sandbox.layers.host_tools import (
+    COMPILERS,
+    SHELL_TOOLS,
+    Toolset,
+    copy_python,
+    file_hash,
+)
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH, Launch
 
@@ -41,9 +47,9 @@ class Root:
         return self.image.hold() if self.image else nullcontext()
 
 
-def bare_root(store: LayerStore) -> Root:
-    """The shell tools alone."""
-    return Root((store.layer(SHELL_TOOLS.key, SHELL_TOOLS.copy_to),), Launch(workdir="/"))
+def bare_root(store: LayerStore, tools: Toolset = SHELL_TOOLS) -> Root:
+    """Those tools alone."""
+    return Root((store.layer(tools.key, tools.copy_to),), Launch(workdir="/"))
 
 
 def stored_source(source: Source, workdir: str, store: LayerStore | ImageInUse, cache: Path) -> list[Path]:

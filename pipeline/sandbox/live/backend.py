@@ -6,6 +6,7 @@ import sys
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.sandbox.interface import Wrecked
+from probe_resume.pipeline.sandbox.layers.host_tools import CHECK_TOOLS
 from probe_resume.pipeline.sandbox.layers.recipes import bare_root
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.live.cgroups import cgroup_name, remove_cgroups, remove_when_we_end
@@ -41,7 +42,7 @@ class LiveBackend(LocalBackend):
     def check(self) -> None:
         """`criu check` passes for releases that then cannot dump, so this really forks a process."""
         try:
-            with FilesSnapshot(self._host, bare_root(self._host.store)).fork() as sandbox:
+            with FilesSnapshot(self._host, bare_root(self._host.store, CHECK_TOOLS)).fork() as sandbox:
                 sandbox.shell.run("sleep 3600 &", 60)
                 with sandbox.snapshot() as snapshot, snapshot.fork() as fork:
                     if fork.shell.run("kill -0 $!", 60).exit_code:

@@ -16,6 +16,7 @@ from probe_resume.pipeline.sandbox.images.root import unpack_image
 from probe_resume.pipeline.sandbox.images.store import Availability, KeepsImages
 from probe_resume.pipeline.sandbox.images.unpacked import UnpackedImages
 from probe_resume.pipeline.sandbox.interface import Backend, Snapshot
+from probe_resume.pipeline.sandbox.layers.host_tools import CHECK_TOOLS
 from probe_resume.pipeline.sandbox.layers.recipes import (
     Root,
     bare_root,
@@ -61,7 +62,7 @@ class LocalBackend(Backend, KeepsImages):
 
     def check(self) -> None:
         try:
-            LocalSnapshot(self._host, bare_root(self._host.store)).fork().close()
+            LocalSnapshot(self._host, bare_root(self._host.store, CHECK_TOOLS)).fork().close()
         except HarnessFault as fault:
             remedy = _ALLOW_OVERLAYS if "mount: /tmp" in str(fault) else _ALLOW_NAMESPACES
             raise InputError(f"The local backend cannot isolate here ({fault}). {remedy}") from fault
