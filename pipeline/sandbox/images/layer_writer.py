@@ -5,11 +5,12 @@ It also runs as a process of its own, with the standard library alone: layer_wri
 
 import errno
 import os
+import re
 import shutil
 import stat
 import sys
 import tarfile
-from typing import IO, cast
+from typing import IO, Self, cast
 
 REFUSED = 3  # the exit status for a BadLayer
 CHUNK_BYTES = 2**18
@@ -22,6 +23,12 @@ _LONGEST_HEADER = 2**24
 _DISK_RESERVE = 2**30
 _ROOM_ASKED_AT_ONCE = 2**24
 _BLOCK = 4096  # the least that a file takes
+_USUAL_HEADER = re.compile(
+    rb"""(?P<name>.{100}) (?P<mode>[0-7]{7})\0 .{16} (?P<size>[0-7]{11})\0 (?P<mtime>[0-7]{11})\0
+    (?P<checksum>[0-7]{6})\0[ ] (?P<type>[0125x]) (?P<link>.{100})
+    ustar\x0000 .{80} (?P<prefix>.{155}) .{12}""",
+    re.VERBOSE | re.DOTALL,
+)
 
 _Names = tuple[str, ...]
 
@@ -34,7 +41,7 @@ def write_tar(stream: IO[bytes], folder: str) -> None:
     """Fill the empty `folder`, and read `stream` to its end."""
     writer = _Writer(folder)
     try:
-        with tarfile.open(fileobj=cast(IO[bytes], _Forward(stream)), mode="r:") as tar:
+        with tarfile.open(fileobj=cast(IO[bytes], _Forward(stream)), mode="r:", tarinfo=_Header) as tar:
             for member in tar:
                 writer.add(member, tar)
         while stream.read(CHUNK_BYTES):
@@ -47,6 +54,25 @@ def write_tar(stream: IO[bytes], folder: str) -> None:
 def require_room(folder: os.PathLike[str] | str, size: int) -> None:
     if shutil.disk_usage(folder).free - size < _DISK_RESERVE:
         raise OSError(errno.ENOSPC, "the disk has no room. Free some, or choose another --cache")
+
+
+class _Header(tarfile.TarInfo):
+    """Reads only the fields that we use. Reading them all took as long as writing the files."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        usual = _USUAL_HEADER.fullmatch(buf)
+        # The checksum counts its own eight bytes as spaces.
+        if not usual or int(usual["checksum"], 8) != sum(buf) - sum(usual["checksum"]) + 7 * ord(" "):
+            return super().frombuf(buf, encoding, errors)
+        name, link, prefix = (
+            field.partition(b"\0")[0].decode(encoding, errors)
+            for field in usual.group("name", "link", "prefix")
+        )
+        header = cls(f"{prefix}/{name}" if prefix else name)
+        header.type, header.linkname = usual["type"], link
+        header.mode, header.size, header.mtime = (int(x, 8) for x in usual.group("mode", "size", "mtime"))
+        return header
 
 
 class _Forward:

@@ -1,5 +1,6 @@
 """Turns one layer of an image into an overlay layer, and verifies its digest."""
 
+import fcntl
 import gzip
 import hashlib
 import io
@@ -17,6 +18,7 @@ from probe_resume.pipeline.sandbox.images.layer_writer import CHUNK_BYTES, REFUS
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 
 _WORTH_A_PROCESS = 2**23  # bytes
+_PIPE_BYTES = 2**20  # so that neither side waits for the other after each chunk
 
 
 def unpack_layer(archive: IO[bytes], digest: str, folder: Path) -> None:
@@ -63,6 +65,8 @@ def _write_in_a_process(tar: Iterable[bytes], folder: Path) -> None:
         start_new_session=True,  # Ctrl-C is for us
     ) as writer:
         assert writer.stdin
+        with suppress(PermissionError):  # a user's pipes have a quota
+            fcntl.fcntl(writer.stdin, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         try:
             with suppress(BrokenPipeError):  # it says why
                 writer.stdin.writelines(tar)

@@ -5,12 +5,17 @@ import json
 import secrets
 import shutil
 import subprocess
+import threading
+import time
 
 import pyarrow
 import pytest
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.environments.spec import ImageEnvironment
+from probe_resume.pipeline.sandbox.images import catalogue
+from probe_resume.pipeline.sandbox.images.unpacking import unpack_layer
+from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.prepare import prepare
 from support.lookalike_archives import ARCHITECTURE, file, folder, layer, link, sha256, write_layout
 from support.task_rows import write_files
@@ -131,6 +136,28 @@ class TestArchives:
         (tmp_path / "image.tar").write_text("not a tar")
         with pytest.raises(HarnessFault, match=r"image\.tar could not be read"):
             empty_backend.base(environment)
+
+    def test_a_refused_layer_ends_the_work_on_the_others(self, empty_backend, image, monkeypatch):
+        endless, ended = layer(file("endless")), []
+
+        def unpack(archive, digest, folder):
+            deadline = time.monotonic() + 30
+            try:
+                while digest == sha256(endless) and time.monotonic() < deadline:
+                    began.set()
+                    check_interruption()
+                    time.sleep(0.01)
+            except Exception:
+                ended.append(digest)
+                raise
+            began.wait(30)
+            unpack_layer(archive, digest, folder)
+
+        began = threading.Event()
+        monkeypatch.setattr(catalogue, "unpack_layer", unpack)
+        with pytest.raises(Ungradable, match="leads out"):
+            run(empty_backend, ":", image=image(endless, layer(file("../out"))))
+        assert ended == [sha256(endless)]
 
     def test_an_image_cannot_plant_a_layer_for_another(self, empty_backend, image, shell_layer):
         honest = layer(file("a", b"honest"))

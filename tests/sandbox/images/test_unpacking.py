@@ -11,7 +11,7 @@ import pyarrow
 import pytest
 
 from probe_resume.pipeline.core.errors import BatchStopped
-from probe_resume.pipeline.sandbox.images import unpacking
+from probe_resume.pipeline.sandbox.images import layer_writer, unpacking
 from probe_resume.pipeline.sandbox.images.layer_writer import BadLayer
 from probe_resume.pipeline.sandbox.images.unpacking import unpack_layer
 from probe_resume.pipeline.sandbox.interface import Entry
@@ -104,6 +104,30 @@ def test_keeps_content_dates_hard_links_and_odd_names(tmp_path, compress, any_si
     assert (root / odd).read_text() == "text"
     assert (root / odd).samefile(root / "bin/a")
     assert (root / "bin").stat().st_mtime == (root / odd).stat().st_mtime == 10**9
+
+
+@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
+def test_headers_are_read_as_tarfile_reads_them_even_if_damaged(form):
+    def read(kind, block):
+        try:
+            header = kind.frombuf(block, "utf-8", "surrogateescape")
+        except tarfile.HeaderError as error:
+            return type(error)
+        return header.name.rstrip("/"), header.type, header.linkname, header.mode, header.size, header.mtime
+
+    chance = random.Random(0)
+    names = ["a", "é\n\udcff", "x" * 100, "p" * 155 + "/" + "x" * 99]
+    for name in names:
+        for header, _ in (
+            file(name, b"text", 0o4751),
+            folder(name),
+            link(name, "y" * 100),
+            hard_link(name, "é"),
+        ):
+            whole = header.tobuf(form, "utf-8")[:512]
+            places = chance.sample(range(512), 40)
+            for block in (whole, whole[:-1], *(whole[:at] + b"7" + whole[at + 1 :] for at in places)):
+                assert read(layer_writer._Header, block) == read(tarfile.TarInfo, block)
 
 
 def test_makes_no_device_privileged_program_or_overlay_attribute(tmp_path):
