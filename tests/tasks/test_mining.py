@@ -25,6 +25,7 @@ FIX = {
     "src/shop.py": MENDED,
     "tests/test_shop.py": HIDDEN_TEST + "\n\ndef test_broken():\n    assert False\n",
 }
+COLOURS = {"pytest.ini": "[pytest]\naddopts = --color=yes\n"}
 SKIPPED = "import pytest\n\n@pytest.mark.skip(reason='needs a till')\ndef test_till():\n    pass\n"
 
 
@@ -58,7 +59,7 @@ def rows(path):
 @pytest.fixture(scope="module")
 def repo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("made") / "my shop"
-    commit(folder, "start", START)
+    commit(folder, "start", START | COLOURS)
     commit(folder, "fix", FIX | {"é.bin": "\0"})
     commit(folder, "idle", {"src/idle.py": "", "tests/test_more.py": VISIBLE_TEST})
     commit(folder, "skipped", {"src/till.py": "", "tests/test_till.py": SKIPPED})
@@ -273,6 +274,13 @@ def test_cython_files_are_translated_where_the_build_names_only_c(tmp_path, unpi
     assert column["test_command"].startswith("cython a.pyx && python -m pip install")
 
 
+def test_a_fix_in_python_is_also_tried_without_the_compiled_code(tmp_path):
+    environments = environments_after(tmp_path, START | {"setup.py": "Extension()"}, FIX)
+    assert list(environments.after(Choice(PYTHON), "passes_unpatched", "")) == [
+        Choice(PYTHON, installed=False)
+    ]
+
+
 def test_changed_data_brings_in_the_tests_that_may_read_it(tmp_path, unpinned):
     environments = environments_after(tmp_path, START, FIX | {"tests/cases/bill.txt": "15"})
     first = Choice(PYTHON)
@@ -294,7 +302,12 @@ def test_a_folder_named_test_belongs_to_the_tests_only_if_it_holds_some(tmp_path
 def test_a_message_gains_the_title_of_its_merge_and_its_changelog_entry(tmp_path):
     folder = commit(tmp_path / "shop", "start", START | {"CHANGES.md": "# Changes\n"})
     git(folder, "git checkout -qb fix")
-    commit(folder, "mend", FIX | {"CHANGES.md": "# Changes\n\n## Next one\n\n- Bills multiply.\n"}, "tests")
+    commit(
+        folder,
+        "mend",
+        FIX | {"CHANGES.md": "# Changes\n\n## Next one\n\n- Bills multiply.\n[v2]: see/here"},
+        "tests",
+    )
     git(folder, "git checkout -q main; git merge -q --no-ff -m 'Merge pull request #2' -m 'Wrong bills' fix")
     (fix,) = Repository.open(str(folder), "HEAD", tmp_path / "cache").candidates(None)
     statement = StatementWriter(None, None, None).write(fix, lambda _: ())

@@ -221,10 +221,11 @@ class FixCommit:
         return self._described("%B", "--topo-order", "-20", self.commit, f"^{self.parent}").strip() + "\n"
 
     def changelog_entry(self) -> list[str]:
-        """The lines that it adds to the changelog, without headings."""
+        """The lines that it adds to the changelog, without headings and definitions of links."""
         patch = self.patch(list(filter(_CHANGELOG.fullmatch, self._changed))).decode(errors="replace")
         lines = re.findall(r"(?m)^\+(?!\+\+ )(.*?)\s*$", patch)
-        return [x for x in lines if not x.startswith("#") and len(re.findall(r"[^\W\d]{2,}", x)) > 1]
+        prose = (x for x in lines if not re.match(r"#|\[[^]]*\]: |\.\. ", x))
+        return [x for x in prose if len(re.findall(r"[^\W\d]{2,}", x)) > 1]
 
     def merge_message(self) -> str:
         """That of the merge which brought this commit in, since only it may name the pull request."""

@@ -35,7 +35,7 @@ _MOST_ENVIRONMENTS = 5
 _REPEATS = 1  # of the reference, which has passed twice already
 _EASY_LINES, _MEDIUM_LINES = 10, 50
 # Of several tries at one commit, the one that got furthest gives the cause.
-_BY_PROGRESS = ("environment", "reference_fails", "passes_unpatched", "skipped")
+_BY_PROGRESS = ("environment", "reference_fails", "skipped", "passes_unpatched")
 _INDEX_IS_DOWN = re.compile(r"error sending request|Failed to fetch:")
 _PARSERS = {
     r"\bgo test|gotestsum": "gotest",

@@ -30,8 +30,8 @@ _CATCHING_UP = timedelta(120)  # until most packages support a new Python
 _TOOLS_FROM = {"pip": date(2023, 1, 1), "setuptools": date(2020, 1, 1), "wheel": date(2020, 1, 1)}
 _MOST_DROPPED = 5
 _INSTALL = "python -m pip install -q --no-deps -e ."
-# Without that option, one file that cannot import before the fix would hide all the others' tests.
-_PYTEST = "python -m pytest -rA --continue-on-collection-errors {tests}"
+# Without the last option, one file that cannot import before the fix would hide all the others' tests.
+_PYTEST = "python -m pytest -rA --color=no --continue-on-collection-errors {tests}"
 _NAMES_A_PYTHON = re.compile(r"(?i)(?:\bpy(?:thon)?[ _<>=]*3[._]?|\(3, ?|\b3\.)(\d\d?)\b")
 _LACKS_A_PACKAGE = re.compile(
     r"No module named|could not import|unrecognized arguments|fixture '\w+' not found|Unknown config option"
@@ -91,6 +91,8 @@ class PythonEnvironments:
                 yield replace(failed, all_groups=True)
             if self._tests(replace(failed, more_tests=True)) != self._tests(failed):
                 yield replace(failed, more_tests=True)
+            if self._project.is_compiled and all(x.endswith(".py") for x in self._commit.source_paths):
+                yield replace(failed, installed=False)  # the fix may be in a fallback for the compiled code
             skips = re.findall(r"(?m)^SKIP.*", log) if cause == "skipped" else []
             others = self._named_pythons("\n".join(skips), others)
         yield from (Choice(python) for python in others if _is_available(python))
