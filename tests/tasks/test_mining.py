@@ -95,7 +95,10 @@ def test_a_clone_is_mined_into_rows_that_travel_and_a_second_try_repeats_nothing
 
 @pytest.mark.slow
 @pytest.mark.needs("gcc")
-def test_setup_py_is_read_and_a_fix_in_c_is_rebuilt(cli, tmp_path):
+@pytest.mark.parametrize("python", [PYTHON, "3.7"])  # which links extensions against its own library
+def test_setup_py_is_read_and_a_fix_in_c_is_rebuilt(python, cli, tmp_path):
+    if not python_environment._is_available(python, download=False):
+        pytest.skip(f"Python {python} is not installed")
     module = (
         '#include <Python.h>\nstatic PyModuleDef m = {PyModuleDef_HEAD_INIT, "fast", "%s"};\n'
         "PyMODINIT_FUNC PyInit_fast(void) { return PyModule_Create(&m); }\n"
@@ -107,7 +110,7 @@ def test_setup_py_is_read_and_a_fix_in_c_is_rebuilt(cli, tmp_path):
     test = "import fast, idna, six\ndef test_doc():\n    assert fast.__doc__ == 'right'\n"
     folder = commit(tmp_path / "fast", "start", {"fast.c": module % "wrong", "setup.py": setup})
     commit(folder, "fix", {"fast.c": module % "right", "test_fast.py": test})
-    made = cli("make-task", folder, "HEAD", "--python", PYTHON)
+    made = cli("make-task", folder, "HEAD", "--python", python)
     assert made.returncode == 0, made.stderr
     assert json.loads(made.stdout)["FAIL_TO_PASS"] == ["test_fast.py::test_doc"]
 
@@ -279,6 +282,16 @@ def test_a_fix_in_python_is_also_tried_without_the_compiled_code(tmp_path):
     assert list(environments.after(Choice(PYTHON), "passes_unpatched", "")) == [
         Choice(PYTHON, installed=False)
     ]
+
+
+def test_the_start_keeps_the_packages_that_the_fix_drops(tmp_path, unpinned):
+    def packaging(needed, backend):
+        text = f'project = {{name = "shop", dependencies = {needed}}}\nbuild-system.requires = ["{backend}"]'
+        return {"pyproject.toml": text}
+
+    start, fix = packaging(["six", "idna<3"], "flit-core"), packaging(["idna>=3"], "hatchling")
+    wanted = environments_after(tmp_path, START | start, FIX | fix).column(Choice(PYTHON))["requirements"]
+    assert {"six", "idna>=3", "flit-core", "hatchling"} <= set(wanted) and "idna<3" not in wanted
 
 
 def test_changed_data_brings_in_the_tests_that_may_read_it(tmp_path, unpinned):

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from glob import glob
@@ -184,6 +185,9 @@ def copy_python(python: Interpreter, layer: Path) -> None:
     copy_libraries([python.executable, *map(str, extensions)], layer)
     for library in Path(python.prefix, "lib").glob(f"lib{name}*.so.*"):
         shutil.copy2(library, stdlib.parent)  # some builds name it by a path relative to themselves
+        # Before 3.8, extensions are linked against it, by the name without a version.
+        with suppress(FileExistsError):
+            (stdlib.parent / f"{library.name.partition('.so.')[0]}.so").symlink_to(library.name)
     if python.prefix != "/usr":
         for settings in stdlib.glob("_sysconfigdata*.py"):
             settings.write_bytes(settings.read_bytes().replace(os.fsencode(python.prefix), _HOME.encode()))

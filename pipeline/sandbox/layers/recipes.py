@@ -29,6 +29,8 @@ from probe_resume.pipeline.sandbox.layers.host_tools import (
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH, Launch
 
+_PYTHON_LAYER_VERSION = 2  # of `copy_python`, since its layers are cached
+
 
 @dataclass(frozen=True)
 class Root:
@@ -82,7 +84,8 @@ def built_root(environment: BuiltEnvironment, store: LayerStore, cache: Path) ->
         layers.append(store.layer(COMPILERS.key, COMPILERS.copy_to))
     layers += [
         store.layer(
-            digest(python, os.stat(python.executable).st_mtime_ns), lambda layer: copy_python(python, layer)
+            digest(python, os.stat(python.executable).st_mtime_ns, _PYTHON_LAYER_VERSION),
+            lambda layer: copy_python(python, layer),
         ),
         store.layer(
             digest(python.minor_version, requirements),

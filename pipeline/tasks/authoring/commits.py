@@ -195,6 +195,10 @@ class FixCommit:
         folders = set(filter(None, nearest))
         return sorted(x for x in {*modules, *folders} if folders.isdisjoint(parents(x)))
 
+    def undone(self) -> "FixCommit":
+        """The same change backwards, whose files are those of the task's start."""
+        return FixCommit(self.repository, self.parent, self.commit)
+
     def is_test(self, path: str) -> bool:
         """By its name, or by lying in a folder that is named for tests and does hold some."""
         named = [x for x in parents(path) if _MAY_HOLD_TESTS.fullmatch(basename(x))]

@@ -138,6 +138,9 @@ class Project:
         ]
         return list({str(each): each for each in found}.values())
 
+    def for_building(self) -> list[Requirement]:
+        return list(self._expanded(self.build_requirements))
+
     def ask_backend(self, python: Interpreter, options: Sequence[str], cache: Path) -> str:
         """Add what only running setup.py can tell. Returns the backend's complaint, if it has one."""
         script = files(__package__).joinpath("read_metadata.py").read_text(encoding="utf-8")

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from probe_resume.pipeline.core.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.scratch import scratch_folder
 from probe_resume.pipeline.environments.interpreters import find_interpreter
 from probe_resume.pipeline.environments.package_builds import UnmetRequirements, isolated_uv
@@ -32,6 +32,7 @@ _MOST_DROPPED = 5
 _INSTALL = "python -m pip install -q --no-deps -e ."
 # Without the last option, one file that cannot import before the fix would hide all the others' tests.
 _PYTEST = "python -m pytest -rA --color=no --continue-on-collection-errors {tests}"
+_PACKAGING = re.compile(r"^(?:pyproject\.toml|setup\.(?:py|cfg)|Pipfile\.lock)$|requirements")
 _NAMES_A_PYTHON = re.compile(r"(?i)(?:\bpy(?:thon)?[ _<>=]*3[._]?|\(3, ?|\b3\.)(\d\d?)\b")
 _LACKS_A_PACKAGE = re.compile(
     r"No module named|could not import|unrecognized arguments|fixture '\w+' not found|Unknown config option"
@@ -61,9 +62,10 @@ class PythonEnvironments:
     def __init__(self, commit: FixCommit, options: AuthoringOptions, cache_folder: Path) -> None:
         self._commit, self._options, self._cache = commit, options, cache_folder
         self._project = Project(commit)
+        self._earlier = _earlier_project(commit)
         self._day = commit.date.date()
         self._pythons = [options.python] if options.python else self._fitting_pythons()
-        self._backend_was_asked = False
+        self._unread = [x for x in (self._project, self._earlier) if x and x.has_unread_metadata]
         self.notes: list[str] = []  # for the log
 
     def first(self) -> Choice:
@@ -102,11 +104,7 @@ class PythonEnvironments:
     def column(self, choice: Choice) -> dict[str, Any]:
         """A row's `environment`, without its source. Raises UnmetRequirements."""
         project, options = self._project, self._options
-        if project.has_unread_metadata and not self._backend_was_asked:
-            python = find_interpreter(choice.python)
-            if complaint := project.ask_backend(python, self._dates(choice)[0], self._cache):
-                self.notes.append(f"The build backend could not read the project:\n{complaint}")
-            self._backend_was_asked = not complaint
+        self._ask_backends(choice)
         command = with_tests(options.test_command or _PYTEST, self._tests(choice))
         fixed = ["pip", *options.requirement]
         folders = [f"/{top}" for top in ("src", "lib") if _is_import_root(top, self._commit.files)] + [""]
@@ -119,17 +117,30 @@ class PythonEnvironments:
                 variables["DJANGO_SETTINGS_MODULE"] = settings
         if install := options.install or self._install(choice):
             fixed += ["setuptools", "wheel"]
+        declared = project.requirements(all_groups=choice.all_groups)
+        if earlier := self._earlier:  # or the start would fail for want of a package that the fix drops
+            declared += _not_among(declared, earlier.requirements(all_groups=False))
         if project.is_package and choice.installed:
             fixed += project.build_requirements
+            if earlier:
+                declared += _not_among(project.for_building(), earlier.for_building())
             if project.is_compiled:
                 command = f"{install} && {command}"  # any fix may be in C
         return {
             "python": choice.python,
-            "requirements": self._pinned(fixed, project.requirements(all_groups=choice.all_groups), choice),
+            "requirements": self._pinned(fixed, declared, choice),
             "env": {"PYTHONPATH": ":".join(f"/testbed{x}" for x in dict.fromkeys(folders)), **variables},
             **({"install": install} if install else {}),
             "test_command": command,
         }
+
+    def _ask_backends(self, choice: Choice) -> None:
+        for project in list(self._unread):
+            python = find_interpreter(choice.python)
+            if complaint := project.ask_backend(python, self._dates(choice)[0], self._cache):
+                self.notes.append(f"The build backend could not read the project:\n{complaint}")
+            else:
+                self._unread.remove(project)
 
     def _tests(self, choice: Choice) -> list[str]:
         commit = self._commit
@@ -238,6 +249,19 @@ class PythonEnvironments:
         return (
             f"cd $VIRTUAL_ENV/lib/*/site-packages; mkdir {folder}; printf '%s\\n' {fields} >{folder}/METADATA"
         )
+
+
+def _earlier_project(commit: FixCommit) -> Project | None:
+    """As the task's start describes it, if the commit may have changed that."""
+    if any(map(_PACKAGING.search, commit.fix_paths)):
+        with suppress(Ungradable):  # the fix may be to mend that file
+            return Project(commit.undone())
+    return None
+
+
+def _not_among(present: list[Requirement], wanted: list[Requirement]) -> list[Requirement]:
+    names = {canonicalize_name(x.name) for x in present}
+    return [x for x in wanted if canonicalize_name(x.name) not in names]
 
 
 def _released(minor: int) -> date:
