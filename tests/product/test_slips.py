@@ -85,7 +85,8 @@ def test_sandboxes_need_no_call_that_condas_python_lacks(cache, shop_environment
 
 
 def test_a_study_of_the_demo_says_that_its_model_is_gone(cli, tmp_path):
-    assert cli("demo", "--only", "tally-negative-amounts", "--no-validate", "--out", tmp_path).returncode == 0
+    done = cli("demo", "--only", "tally-negative-amounts", "--no-validate", "--out", tmp_path)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     done = cli("study", tmp_path)
     assert done.returncode == 2
     assert "scripted model ended with the demo" in done.stderr

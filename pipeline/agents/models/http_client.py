@@ -181,19 +181,22 @@ class HttpClient:
 @cache
 def _open_sdk(address: Address, for_messages: bool) -> Any:
     # The SDKs insist on a key, or look for one elsewhere. Their retries know nothing of the trial's clock.
-    key = address.key or "none"
+    # Left to make their own HTTP client, they give it a finalizer that can print a traceback at exit.
+    options: dict[str, Any] = {"api_key": address.key or "none", "max_retries": 0}
     sdk: Any
     if for_messages:
         import anthropic
 
         # The SDK sends the key as a bearer token, and some other servers read only this header.
-        headers = {} if address.url == ANTHROPIC_URL else {"X-Api-Key": key}
+        headers = {} if address.url == ANTHROPIC_URL else {"X-Api-Key": options["api_key"]}
         url = address.url.removesuffix("/v1")
-        sdk = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, default_headers=headers)
+        sdk = anthropic.Anthropic(
+            base_url=url, default_headers=headers, http_client=anthropic.DefaultHttpxClient(), **options
+        )
     else:
         import openai
 
-        sdk = openai.OpenAI(base_url=address.url, api_key=key, max_retries=0)
+        sdk = openai.OpenAI(base_url=address.url, http_client=openai.DefaultHttpxClient(), **options)
     atexit.register(sdk.close)
     return sdk
 
