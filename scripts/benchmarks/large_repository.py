@@ -3,12 +3,13 @@
 import tempfile
 from pathlib import Path
 
-from measuring import at_most, median
+import probe_resume
+from measuring import at_most, median, seconds
 from scripted_batch import FIX, batch, write_task
 
 FILES = 50_000
 SUFFIXES = (".py", ".txt", ".html")
-ROUNDS = 3
+CHANGES = ("chmod -R u+w .", "chmod -R g+w .", "chmod -R 777 .")  # of no mode, of all, and of the patch
 
 
 def write_files(folder: Path) -> None:
@@ -19,13 +20,20 @@ def write_files(folder: Path) -> None:
 
 
 def processor_seconds(tasks: Path, command: str) -> float:
-    return median(lambda: batch(tasks, first=f"{command}; {FIX}").processor_seconds, ROUNDS)
+    return batch(tasks, first=f"{command}; {FIX}").processor_seconds
+
+
+def seconds_alone(tasks: Path, command: str) -> float:
+    """The kernel copies every file up, which no harness on an overlay can spare."""
+    with probe_resume.open_task(tasks, "trivial") as task, task.initial.fork() as sandbox:
+        return seconds(lambda: sandbox.shell.run(command, 600))
 
 
 with tempfile.TemporaryDirectory() as home:
     write_files(Path(home, "source"))
     task = write_task(Path(home), in_git=True)
     batch(task)  # builds and validates
-    without = processor_seconds(task, ":")
-    for change in ("chmod -R u+w .", "chmod -R 777 ."):
+    without = median(lambda: processor_seconds(task, ":"), 3)
+    for change in CHANGES:
         at_most(f"a trial with {change!r}, beside one without", processor_seconds(task, change), without, 3)
+    print(f"     the first of these commands by itself: {seconds_alone(task, CHANGES[0]):.1f} s")
