@@ -101,8 +101,10 @@ def _quoted(name: str) -> bytes:
 @contextmanager
 def scratch_repository() -> Iterator[Path]:
     with scratch_folder() as folder:
-        _git(Path(folder), "init", "--quiet", "--template=")
-        Path(folder, ".git/info").mkdir()
+        # All that git needs of a repository. `git init` would take as long as the work in it.
+        for name in ("objects", "refs", "info"):
+            Path(folder, ".git", name).mkdir(parents=True)
+        Path(folder, ".git/HEAD").write_text("ref: refs/heads/main\n")
         yield Path(folder)
 
 
