@@ -315,6 +315,7 @@ def test_a_folder_named_test_belongs_to_the_tests_only_if_it_holds_some(tmp_path
 def test_a_message_gains_the_title_of_its_merge_and_its_changelog_entry(tmp_path):
     folder = commit(tmp_path / "shop", "start", START | {"CHANGES.md": "# Changes\n"})
     git(folder, "git checkout -qb fix")
+    write_files(folder, {"history.py": "return the answer\n", "news/views.py": "return the answer\n"})
     commit(
         folder,
         "mend",

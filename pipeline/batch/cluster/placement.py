@@ -10,9 +10,8 @@ Item = TypeVar("Item")
 class Placement(Generic[Item]):
     def __init__(self, items: Iterable[tuple[Hashable, Item]]) -> None:
         """Each item comes with the name of its environment."""
-        self.cached: defaultdict[str, set[Hashable]] = defaultdict(
-            set
-        )  # the environments that each worker has
+        # The environments that each worker has.
+        self.cached: defaultdict[str, set[Hashable]] = defaultdict(set)
         self._queues: dict[Hashable, deque[Item]] = {}
         for environment, item in items:
             self._queues.setdefault(environment, deque()).append(item)

@@ -28,8 +28,10 @@ _NOT_SOURCE = re.compile(
 _MAY_HOLD_TESTS = re.compile(r"(?i)t|(?:unit|\w+[-_])?test(?:s|ing)?")
 _TEST_MODULE = re.compile(r"(?s)(?:test.*|.*_tests?)\.py")
 _DEFINES_A_TEST = re.compile(r"(?m)^\s*(?:async )?def test")
+# Only files of prose, since history.py or news/models.py would put the fix into the statement.
 _CHANGELOG = re.compile(
-    r"(?i)(?:docs?/)?(?:change(?:s|log)[\w.-]*|history|news(?:fragments)?|release.?notes)(?:/[^/]+|\.\w+)?"
+    r"(?i)(?:docs?/)?(?:change(?:s|log)(?:\.d)?|history|news(?:fragments)?|release.?notes)"
+    r"(?:(?:/[^/]+)?\.(?:md|rst|txt)|/\d+\.(?:bugfix|feature|change))?"
 )
 
 
