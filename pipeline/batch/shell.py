@@ -103,7 +103,7 @@ def _result_with_claim(run: Path, instance_id: str, options: ShellOptions) -> Re
 
 def _claimed_state(task: PreparedTask, folder: TrialFolder | None, number: int) -> Snapshot:
     files = folder.claim(number) if folder else None
-    if folder and files and (state := restore_state(task.initial, files.state)):
+    if folder and files and (state := restore_state(task.initial, folder, number)):
         loop = folder.loop_record()
         for command in loop.lost_processes[number - 1] if loop else ():
             _log.info("Was running at the claim, and is not now: %s", command)

@@ -86,7 +86,7 @@ class Examination:
         states, loop = {}, self.stored.loop_record()
         for index, path in enumerate(paths):
             with suppress(Wrecked):
-                if loop and (state := restore_state(initial, self.stored.claim(index + 1).state)):
+                if loop and (state := restore_state(initial, self.stored, index + 1)):
                     held.enter_context(state).lost_processes = loop.lost_processes[index]
                     states[Point(claim=index)] = State(RestorePoint(state), path)
         return states

@@ -105,7 +105,7 @@ def _grade_claim(
     with ExitStack() as held:
         try:
             if not state:
-                if not (state := restore_state(task.initial, files.state)):
+                if not (state := restore_state(task.initial, TrialFolder(files.stem.parent), number)):
                     if earlier:
                         return _regrade_from_patch(trial, task, files, earlier)
                     files.state.unlink(missing_ok=True)  # so the next try goes on from the checkpoint

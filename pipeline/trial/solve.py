@@ -51,7 +51,7 @@ def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Accoun
             # Without its states a trial is run again, and then its checkpoint spares the model.
             with suppress(Wrecked):
                 if not state.holds_processes:
-                    save_state(state, folder.claim(number).state, _our_paths(trial.agents))
+                    save_state(state, folder, number, _our_paths(trial.agents))
         folder.store_loop_record(loop)
         yield TrialClaims(loop, states)
     trim_states(folder, loop, trial.agents.keep_states_mb)

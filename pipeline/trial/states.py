@@ -20,8 +20,9 @@ _TYPES = {"file": tarfile.REGTYPE, "link": tarfile.SYMTYPE, "folder": tarfile.DI
 _DELETED = tarfile.CHRTYPE  # as in an overlay
 
 
-def save_state(state: Snapshot, path: Path, left_out: Collection[str] = ()) -> None:
+def save_state(state: Snapshot, folder: TrialFolder, number: int, left_out: Collection[str] = ()) -> None:
     """Raises TooLarge past MAX_STATE_BYTES of changes."""
+    path = folder.claim(number).state
     changes = {name: change for name, change in state.changes().items() if not is_within(name, left_out)}
     with replacing(path) as file, tarfile.open(fileobj=file, mode="w:gz", compresslevel=3) as archive:
         for name in (name for name, change in changes.items() if change == "deleted"):
@@ -40,8 +41,19 @@ def save_state(state: Snapshot, path: Path, left_out: Collection[str] = ()) -> N
             archive.addfile(member, io.BytesIO(entry.data))
 
 
-def restore_state(initial: Snapshot, path: Path) -> Snapshot | None:
-    """None where no state is kept there, or it is damaged. Raises Wrecked."""
+def has_state(folder: TrialFolder, number: int) -> bool:
+    """Whether the claim's exact state is kept."""
+    return is_stored(folder.claim(number).state)
+
+
+def restore_files(initial: Snapshot, folder: TrialFolder, number: int) -> Snapshot | None:
+    """What is kept of a claim, even if that is not its exact state. Never grade this."""
+    return restore_state(initial, folder, number)
+
+
+def restore_state(initial: Snapshot, folder: TrialFolder, number: int) -> Snapshot | None:
+    """The claim's exact state. None where that is not kept, or is damaged."""
+    path = folder.claim(number).state
     if not is_stored(path):
         return None
     try:
