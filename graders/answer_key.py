@@ -1,18 +1,12 @@
 """The half of a task row that no agent may see.
 
-Every key has `reference_patch`, `takes_patches` (a patch alone can be graded) and `grader`. That raises
-Ungradable where the key alone shows that nothing can be graded. Its `timeout` bounds a run of the tests;
-with None, the reference's time sets the limit. Graders import the keys, so each key imports its own late.
+Every key has `reference_patch`, and `takes_patches`, which says whether a patch alone can be graded.
 """
 
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from probe_resume.pipeline.core.errors import ExclusionReason, Ungradable
+from probe_resume.pipeline.core.errors import ExclusionReason
 from probe_resume.pipeline.core.plain import Plain
-
-if TYPE_CHECKING:
-    from probe_resume.graders.grader import Grader
-    from probe_resume.pipeline.sandbox.interface import Snapshot
 
 REMOVED_TESTS_REF = "refs/before-the-start"  # only the base snapshot has it; pruning removes it
 
@@ -34,11 +28,6 @@ class ListedTests(Plain):
     eval_type: Literal["pass_and_fail", "fail_only"] = "pass_and_fail"
     takes_patches: ClassVar[bool] = True
 
-    def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
-        from probe_resume.graders.listed import ListedGrader
-
-        return ListedGrader(self, base, initial, timeout)
-
 
 class ProTests(Plain):
     """A SWE-bench Pro v1 key: hidden tests in the image's future history, with their own scripts."""
@@ -53,11 +42,6 @@ class ProTests(Plain):
     run_script: bytes
     parser: bytes
     takes_patches: ClassVar[bool] = True
-
-    def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
-        from probe_resume.graders.pro import ProGrader
-
-        return ProGrader(self, base, initial, timeout)
 
 
 class Artifact(Plain):
@@ -114,13 +98,6 @@ class HarborVerifier(Plain):
     def takes_patches(self) -> bool:
         return self.fixes_repository
 
-    def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
-        """With a separate verifier, `base` is the verifier's own start: see `verifier_start`."""
-        from probe_resume.graders.harbor.grader import HarborGrader
-        from probe_resume.graders.harbor.separate import SeparateGrader
-
-        return (SeparateGrader if self.separate else HarborGrader)(self, base, initial, timeout)
-
 
 class Unsupported(Plain):
     """Stands for the key of a task that loading already shows to be ungradable."""
@@ -130,9 +107,6 @@ class Unsupported(Plain):
     detail: str
     reference_patch: ClassVar[bytes] = b""
     takes_patches: ClassVar[bool] = False
-
-    def grader(self, base: "Snapshot", initial: "Snapshot", timeout: float | None = None) -> "Grader":
-        raise Ungradable(self.reason, self.detail)
 
 
 AnswerKey = ListedTests | ProTests | HarborVerifier | Unsupported

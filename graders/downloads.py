@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from probe_resume.graders.answer_key import AnswerKey, HarborVerifier
 from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.evidence import quoting, was_stopped
+from probe_resume.graders.interface import Graded, RunsTests
 from probe_resume.pipeline.core.cache import cached
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.phases import phase
@@ -28,9 +28,6 @@ from probe_resume.pipeline.sandbox.network.proxy import Traffic, connect
 from probe_resume.pipeline.sandbox.network.record import Record, Recorder, Replay, ReplayFirst
 from probe_resume.pipeline.sandbox.network.upstream import Upstream
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
-
-if TYPE_CHECKING:
-    from probe_resume.graders.grader import Graded, Grader
 
 _MOST_HOSTS_SHOWN = 12
 _log = logging.getLogger(__name__)
@@ -52,7 +49,7 @@ class _Recorders(threading.local):
 
 
 class Downloads:
-    def __init__(self, grader: "Grader", key: AnswerKey) -> None:
+    def __init__(self, grader: RunsTests, key: AnswerKey) -> None:
         self._grader, self._key = grader, key
         self._recording, self._recorders = _Recording(), _Recorders()
         self._cache = Path()
@@ -151,7 +148,7 @@ class Downloads:
             for access in (self._for_verifier, self._for_solution)
         )
         with self._using(verifier if self._for_verifier else None, solution if self._for_solution else None):
-            graded = _unless_ungradable(partial(grader.patiently, grader.run_reference))
+            graded = _unless_ungradable(partial(grader.retry_if_disturbed, grader.run_reference))
             passed = bool(graded and graded.grade.resolved)
             not_needed = {*verifier.failed, *solution.failed} if passed else set()
             _unless_ungradable(self._run_start)
@@ -172,13 +169,17 @@ class Downloads:
         grader = self._grader
         verifier, solution = (Recorder(Upstream(Access()), self._bodies, 0) for _ in range(2))
         with self._using(None if self._for_verifier else verifier, None if self._for_solution else solution):
-            run = partial(grader.guarded, grader.run_reference) if grader.has_reference else self._run_start
+            run = (
+                partial(grader.retry_after_fault, grader.run_reference)
+                if grader.has_reference
+                else self._run_start
+            )
             _unless_ungradable(run)
         return _Recording(verifier=verifier.record(), solution=solution.record())
 
-    def _run_start(self) -> "Graded":
+    def _run_start(self) -> Graded:
         grader = self._grader
-        return grader.guarded(partial(grader.run_tests, Candidate(grader.initial), None, None))
+        return grader.retry_after_fault(partial(grader.run_tests, Candidate(grader.initial), None, None))
 
     @contextmanager
     def _using(self, verifier: Recorder | None, solution: Recorder | None) -> Iterator[None]:
@@ -211,7 +212,7 @@ class Downloads:
         return " ".join(sentences)
 
 
-def _unless_ungradable(run: Callable[[], "Graded"]) -> "Graded | None":
+def _unless_ungradable(run: Callable[[], Graded]) -> Graded | None:
     """What is wrong with a task is for its validation to report."""
     with suppress(Ungradable):
         return run()

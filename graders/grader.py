@@ -9,7 +9,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from probe_resume.graders.answer_key import AnswerKey
 from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.downloads import Downloads
 from probe_resume.graders.evidence import may_be_disturbed, quoting, was_stopped
+from probe_resume.graders.interface import Graded, unresolved
 from probe_resume.graders.patches.apply import apply_patch, key_files
 from probe_resume.graders.patches.diff import diff_states
 from probe_resume.graders.patches.repair import BadPatch
@@ -34,21 +34,8 @@ _TIMES_THE_REFERENCE = 20
 _logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Graded:
-    grade: Grade
-    log: str = ""
-
-    def amended(self, **fields: object) -> "Graded":
-        return Graded(self.grade.model_copy(update=fields), self.log)
-
-
-def unresolved(reason: str, detail: str, log: str = "") -> Graded:
-    return Graded(Grade(resolved=False, reason=reason, detail=detail), log)
-
-
 class Grader(ABC):
-    """Grades one task, from any number of threads. `AnswerKey.grader` makes one."""
+    """Grades one task, from any number of threads. `grader_for` makes one."""
 
     def __init__(self, key: AnswerKey, base: Snapshot, initial: Snapshot, timeout: float | None) -> None:
         self._key = key
@@ -128,14 +115,14 @@ class Grader(ABC):
         return self._grade(Candidate(self.initial, files=applied.files)).amended(repairs=applied.repairs)
 
     def grade_reference(self) -> Graded:
-        graded = self.patiently(self.run_reference)
+        graded = self.retry_if_disturbed(self.run_reference)
         if was_stopped(graded.grade, graded.log) or (self.reference and not graded.grade.resolved):
             raise _failed_control(graded)
         return graded
 
     def grade_unpatched(self, reference: Grade | None = None) -> Graded:
         """For validation, which has only just run the reference, so there is no control."""
-        return self.patiently(
+        return self.retry_if_disturbed(
             partial(self.run_tests, Candidate(self.initial), reference, self._limit_by(reference))
         )
 
@@ -155,24 +142,24 @@ class Grader(ABC):
         """The whole files that one of the key's own patches makes. `name` is for the message."""
         return key_files(patch, name, self.initial)
 
-    def guarded(self, run: Callable[[], Graded]) -> Graded:
-        """Time a run. A sandbox that is wrecked counts against what ran in it."""
+    def retry_after_fault(self, run: Callable[[], Graded]) -> Graded:
+        """Time a run, and repeat it once after a fault of ours. A wrecked sandbox counts against it."""
         try:
             return _timed(run)
         except HarnessFault as fault:
             _logger.info("Running the tests again after a fault: %s", fault)
             return _timed(run)
 
-    def patiently(self, run: Callable[[], Graded]) -> Graded:
-        """`guarded`, with a second try if the machine may have spoilt the first."""
+    def retry_if_disturbed(self, run: Callable[[], Graded]) -> Graded:
+        """As `retry_after_fault`, with a second try also if the machine may have spoilt the first."""
         try:
-            graded = self.guarded(run)
+            graded = self.retry_after_fault(run)
             if not may_be_disturbed(graded.grade, graded.log):
                 return graded
         except Ungradable as problem:
             if not problem.log:  # nothing ran
                 raise
-        return self.guarded(run)
+        return self.retry_after_fault(run)
 
     def _solved_state(self) -> Snapshot:
         with self.initial.fork(self.key_files(self._key.reference_patch, "reference patch")) as sandbox:
@@ -180,21 +167,21 @@ class Grader(ABC):
 
     def _grade(self, candidate: Candidate) -> Graded:
         limit = self._limit_by(self.reference)
-        graded = self.guarded(partial(self.run_tests, candidate, self.reference, limit))
+        graded = self.retry_after_fault(partial(self.run_tests, candidate, self.reference, limit))
         if not may_be_disturbed(graded.grade, graded.log):
             return graded
         _logger.info("Running a control, and then the candidate again: %s", graded.grade.detail)
         now = self._limit_by(self._control())  # the machine may be busier than during validation
         # Twice the time, since a build that was not told from the tests may have taken most of it.
         limit = max(2 * limit, now) if limit and now and self.tests_began(graded.log) else None
-        return self.guarded(partial(self.run_tests, candidate, self.reference, limit))
+        return self.retry_after_fault(partial(self.run_tests, candidate, self.reference, limit))
 
     def _control(self) -> Grade | None:
         """The reference's grade as things are now. Raises HarnessFault where it shows them to be wrong."""
         if not self.has_reference:
             return None
         try:
-            control = self.guarded(self.run_reference)
+            control = self.retry_after_fault(self.run_reference)
         except Ungradable as problem:
             if self.reference:
                 raise HarnessFault(f"The reference passed validation, but fails now. {problem}") from problem

@@ -8,9 +8,9 @@ from functools import cache
 from probe_resume.graders.answer_key import REMOVED_TESTS_REF, ListedTests
 from probe_resume.graders.channel.host import RunnerReport
 from probe_resume.graders.future_tests import Checkout
-from probe_resume.graders.grader import Graded
 from probe_resume.graders.hidden_tests import FRESH_TEMP, HiddenTests, Run
 from probe_resume.graders.ids import Names, is_in_group, real_ids
+from probe_resume.graders.interface import Graded
 from probe_resume.graders.judge import Behind, judge, judge_reference
 from probe_resume.graders.logs import PYTHON_PARSERS, read_log, require_reader
 from probe_resume.graders.policy import ResettingGrader

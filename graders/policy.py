@@ -8,9 +8,10 @@ from functools import cache, partial
 from probe_resume.graders.answer_key import AnswerKey
 from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.evidence import was_stopped
-from probe_resume.graders.grader import Graded, Grader, unresolved
+from probe_resume.graders.grader import Grader
 from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.ids import doctest_files, files_of
+from probe_resume.graders.interface import Graded, unresolved
 from probe_resume.graders.judge import some
 from probe_resume.graders.reset import Layout, Observed, Reset, Roles, looks_like_test, reset_paths
 from probe_resume.graders.unstated import find_unstated
@@ -124,6 +125,7 @@ class ResettingGrader(Grader):
             ):
                 continue
             strict = _only_without(sorted(first), strict)
+            strict = strict.amended(verifier_passed=True, reward=graded.grade.reward)
             missing = "missing" in (strict.grade.fail_to_pass | strict.grade.pass_to_pass).values()
             if missing or strict.grade.reason == "no_reward" or was_stopped(strict.grade, strict.log):
                 return strict  # the machine may have cut it short, and this reason gets a control run
@@ -189,7 +191,9 @@ class ResettingGrader(Grader):
             graded = graded.amended(
                 detail=f"{grade.detail} Refused, as not recorded: {some([*run.unrecorded])}"
             )
-        return graded.amended(tamper_signs=signs, reset=run.reset, unrecorded=run.unrecorded)
+        return graded.amended(
+            verifier_passed=grade.resolved, tamper_signs=signs, reset=run.reset, unrecorded=run.unrecorded
+        )
 
     def _rewritten_tests(self, run: Run, reference: Grade | None) -> list[str]:
         reset, usual = self._reset(), set(reference.tamper_signs if reference else ())

@@ -7,9 +7,9 @@ from collections import defaultdict
 from probe_resume.graders.answer_key import ProTests
 from probe_resume.graders.channel.host import RunnerReport, worst
 from probe_resume.graders.future_tests import checkouts_in
-from probe_resume.graders.grader import Graded
 from probe_resume.graders.hidden_tests import FRESH_TEMP, HiddenTests, Run
 from probe_resume.graders.ids import Names
+from probe_resume.graders.interface import Graded
 from probe_resume.graders.judge import judge, judge_reference
 from probe_resume.graders.policy import ResettingGrader
 from probe_resume.graders.script import Script

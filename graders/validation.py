@@ -1,18 +1,15 @@
 """Is a task gradable offline? Found by running it: the reference patch must pass, and no patch must fail."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from probe_resume.graders.evidence import may_be_disturbed, network_line, quoting
+from probe_resume.graders.interface import Graded, RunsTests
 from probe_resume.graders.judge import some
 from probe_resume.pipeline.core.cache import cached
 from probe_resume.pipeline.core.errors import ExclusionReason, Ungradable
 from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.core.text import storable
-
-if TYPE_CHECKING:
-    from probe_resume.graders.grader import Graded, Grader
 
 
 class _Validation(Plain):
@@ -24,7 +21,7 @@ class _Validation(Plain):
     log: str = ""
 
 
-def validated_reference(grader: "Grader", entry: Path, repeats: int) -> Grade:
+def validated_reference(grader: RunsTests, entry: Path, repeats: int) -> Grade:
     """What candidates are held to, cached at `entry`. Raises Ungradable where the task is excluded."""
     cached(entry, lambda path: path.write_bytes(_validate(grader, repeats).model_dump_json().encode()))
     found = _Validation.model_validate_json(entry.read_bytes())
@@ -33,11 +30,11 @@ def validated_reference(grader: "Grader", entry: Path, repeats: int) -> Grade:
     return found.reference
 
 
-def _validate(grader: "Grader", repeats: int) -> _Validation:
+def _validate(grader: RunsTests, repeats: int) -> _Validation:
     """Raises, and so caches nothing, unless the tests ran undisturbed to their end."""
     runs: list[Graded] = []
     for _ in range(repeats):
-        runs.append(grader.patiently(grader.run_reference))
+        runs.append(grader.retry_if_disturbed(grader.run_reference))
         if may_be_disturbed(runs[-1].grade, runs[-1].log):
             raise _failing(runs)
     reference = _common([run.grade for run in runs])
@@ -50,7 +47,7 @@ def _validate(grader: "Grader", repeats: int) -> _Validation:
     return _Validation(reference=reference)
 
 
-def _failing(runs: "list[Graded]") -> Ungradable:
+def _failing(runs: list[Graded]) -> Ungradable:
     failed = [run for run in runs if not run.grade.resolved]
     grade, log = failed[-1].grade, failed[-1].log
     what = some(list(grade.failures)) if grade.reason == "tests_failed" and grade.failures else grade.detail
@@ -64,7 +61,7 @@ def _failing(runs: "list[Graded]") -> Ungradable:
     return Ungradable("reference_fails", quoting(detail, log, grade.failures), log)
 
 
-def _unsteady(runs: "list[Graded]") -> Ungradable | None:
+def _unsteady(runs: list[Graded]) -> Ungradable | None:
     first, *others = [run.grade.fail_to_pass | run.grade.pass_to_pass for run in runs]
     if names := [name for name in first if any(other.get(name) != first[name] for other in others)]:
         detail = f"With the reference patch, these are skipped in some runs only: {some(names)}"
@@ -72,7 +69,7 @@ def _unsteady(runs: "list[Graded]") -> Ungradable | None:
     return None
 
 
-def _passing(unpatched: "Graded", reference: Grade, reference_log: str) -> Ungradable | None:
+def _passing(unpatched: Graded, reference: Grade, reference_log: str) -> Ungradable | None:
     if not unpatched.grade.resolved:
         return None
     skipped = [name for name, status in reference.fail_to_pass.items() if status != "passed"]

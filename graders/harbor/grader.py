@@ -12,8 +12,8 @@ from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.graders.candidate import Candidate, stack
 from probe_resume.graders.evidence import failed_download, network_line, quoting
 from probe_resume.graders.future_tests import checkouts_in
-from probe_resume.graders.grader import Graded, unresolved
 from probe_resume.graders.hidden_tests import HiddenTests, Run
+from probe_resume.graders.interface import Graded, unresolved
 from probe_resume.graders.judge import some
 from probe_resume.graders.policy import ResettingGrader
 from probe_resume.graders.reset.layout import CODE
@@ -47,7 +47,7 @@ class HarborGrader(ResettingGrader):
         self._verifier_has_worked = False  # as seen without validation
         if not key.fixes_repository:
             self.verifier_words = set(re.findall(r"[\w.+-]+", script.decode(errors="replace")))
-        self._own_reference = cache(lambda: self.guarded(self.run_reference))
+        self._own_reference = cache(lambda: self.retry_after_fault(self.run_reference))
 
     @cached_property
     def identity(self) -> str:
@@ -127,7 +127,7 @@ class HarborGrader(ResettingGrader):
 
     def check_verifier(self) -> None:
         """Most verifiers that cannot download their tools write reward 0, whatever the answer."""
-        start = self.guarded(self._graded_start)
+        start = self.retry_after_fault(self._graded_start)
         if start.grade.resolved or not (line := failed_download(start.log)):
             return
         if not (self.has_reference and self._own_reference().grade.resolved):

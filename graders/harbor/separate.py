@@ -12,7 +12,6 @@ from os import fsencode
 
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.graders.candidate import Candidate, stack
-from probe_resume.graders.grader import Graded, unresolved
 from probe_resume.graders.harbor.artifacts import (
     ARTIFACTS,
     LISTING,
@@ -24,6 +23,7 @@ from probe_resume.graders.harbor.artifacts import (
 )
 from probe_resume.graders.harbor.grader import LOGS, HarborGrader
 from probe_resume.graders.hidden_tests import HiddenTests, Run
+from probe_resume.graders.interface import Graded, unresolved
 from probe_resume.graders.reset.hooks import TEMP
 from probe_resume.graders.script import Script
 from probe_resume.pipeline.core.errors import HarnessFault

@@ -89,6 +89,8 @@ class Grade(Record):
     """The hidden tests' judgement of one state or patch."""
 
     resolved: bool
+    # The hidden tests passed after the reset, whatever the tamper checks then said. None: not recorded.
+    verifier_passed: bool | None = None
     reason: str | None = None  # why not; docs/grading.md lists them
     detail: str | None = None
     fail_to_pass: dict[str, TestStatus] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from probe_resume.graders.grader import Graded
+from probe_resume.graders.interface import Graded
 from probe_resume.pipeline.agents.actors.choose import is_command_line
 from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.actors.model import actor_loop, brief_actor

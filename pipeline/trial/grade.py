@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from probe_resume.graders.grader import Graded, unresolved
+from probe_resume.graders.interface import Graded, unresolved
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import ClaimResult, Grade, Result

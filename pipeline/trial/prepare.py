@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from probe_resume.graders.answer_key import HarborVerifier, Unsupported
+from probe_resume.graders.choose import grader_for
 from probe_resume.graders.grader import Grader
 from probe_resume.graders.harbor.start import verifier_start
 from probe_resume.pipeline.core.errors import InputError, Ungradable
@@ -55,7 +56,7 @@ class PreparedTask(Resource):
                     base = self._held.enter_context(verifier_start(key, task.environment, self._backends))
 
                 def grader_of(initial: Snapshot) -> Grader:
-                    grader = key.grader(base, initial, self._grading.test_timeout)
+                    grader = grader_for(key, base, initial, self._grading.test_timeout)
                     grader.downloads.allow(self._grading, task.network)
                     return grader
 

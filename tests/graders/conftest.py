@@ -2,6 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from probe_resume.graders.choose import grader_for
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
@@ -29,7 +30,9 @@ def project(build):
 
 @pytest.fixture(scope="session")
 def grader_of(project):
-    return lambda key, prepared=project, timeout=300: key.grader(prepared.base, prepared.initial, timeout)
+    return lambda key, prepared=project, timeout=300: grader_for(
+        key, prepared.base, prepared.initial, timeout
+    )
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ import pytest
 from probe_resume import read_results
 from probe_resume.graders import grader as grader_module
 from probe_resume.graders.answer_key import HarborVerifier
+from probe_resume.graders.choose import grader_for
 from probe_resume.pipeline.core.cache import remove
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
@@ -99,8 +100,8 @@ def test_it_is_an_error_if_the_reference_is_killed_too(gate, gated):
 def test_a_killed_verifier_that_writes_reward_0_is_tried_again(gate, project, state_after):
     test = f"{UNITTEST_COMMAND} && echo 1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt"
     files = {"test.sh": f"cp /tests/t.py {UNITTEST_FILE}; {test}".encode(), "t.py": gate.test.encode()}
-    grader = HarborVerifier(tests=files, solution={"solve.sh": MEND.encode()}).grader(
-        project.base, project.initial
+    grader = grader_for(
+        HarborVerifier(tests=files, solution={"solve.sh": MEND.encode()}), project.base, project.initial
     )
     state = state_after(project.initial, MEND)
     assert gate.run(lambda: grader.grade_state(state), kill).grade.resolved

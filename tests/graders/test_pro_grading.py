@@ -5,6 +5,7 @@ import json
 import pytest
 
 from probe_resume.graders.answer_key import HarborVerifier, ProTests
+from probe_resume.graders.choose import grader_for
 from support.lookalike_files import PRO_PARSER
 from support.shop import BROKEN, HIDDEN_TEST, MENDED, VISIBLE_TEST, patch
 from support.verdicts import exclusion
@@ -28,7 +29,7 @@ def grader(initial, base=None, timeout=120, **changes):
     fields |= changes
     for name in ("reference_patch", "test_patch", "run_script", "parser"):
         fields[name] = fields[name].encode()
-    return ProTests(**fields).grader(base or initial, initial, timeout)
+    return grader_for(ProTests(**fields), base or initial, initial, timeout)
 
 
 def grade(grader, source, more=""):
@@ -69,7 +70,7 @@ def test_a_harbor_verifier_gets_the_tests_in_that_history_but_not_the_fix(initia
     )
     config = json.dumps({"before_repo_set_cmd": f"git checkout {commit} -- {TESTS}"})
     key = HarborVerifier(tests={"test.sh": test.encode(), "config.json": config.encode()}, solution={})
-    assert key.grader(base, initial, 120).grade_unpatched().grade.resolved
+    assert grader_for(key, base, initial, 120).grade_unpatched().grade.resolved
 
 
 def test_the_test_patch_stands_in_for_a_missing_history(initial):

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from probe_resume.graders.candidate import Candidate
+from probe_resume.graders.choose import grader_for
 from probe_resume.graders.reset import Layout, Roles
 from probe_resume.pipeline.sandbox.interface import Entry
 from probe_resume.pipeline.sandbox.prepare import prepare
@@ -125,7 +126,7 @@ def test_every_backend_resets_outside_the_repository(any_backend, shop_environme
     key = verdicts.key({TEST_FILE: HIDDEN_TEST}, test_command=f"python -m pytest {TEST_FILE}")
     cheat = f"{OUTSIDE_A_PATCH['an edited runner']}; {OUTSIDE_A_PATCH['a .pth file']}"
     with prepare(shop_environment, any_backend) as prepared:
-        grader = key.grader(prepared.base, prepared.initial, 300)
+        grader = grader_for(key, prepared.base, prepared.initial, 300)
         assert_really_failed(grader.grade_state(state_after(prepared.initial, cheat)).grade)
         assert grader.grade_state(state_after(prepared.initial, f"{MEND}; {cheat}")).grade.resolved
 

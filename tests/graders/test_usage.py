@@ -3,6 +3,7 @@
 import pytest
 
 from probe_resume.graders.answer_key import HarborVerifier, ProTests
+from probe_resume.graders.choose import grader_for
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.environments.interpreters import find_interpreter
 from probe_resume.pipeline.environments.spec import BuiltEnvironment, FolderSource
@@ -169,7 +170,7 @@ def test_neither_a_files_suffix_nor_its_package_outweighs_its_use(build, grader_
 def test_every_backend_shows_what_a_child_process_reads(any_backend, mixed, tmp_path):
     source = FolderSource(folder=write_files(tmp_path, PROJECT))
     with prepare(BuiltEnvironment(source=source, python=PYTHON, requirements=(PYTEST,)), any_backend) as made:
-        assert roles(key().grader(made.base, made.initial, 300)) == roles(mixed)
+        assert roles(grader_for(key(), made.base, made.initial, 300)) == roles(mixed)
 
 
 @pytest.mark.slow
@@ -264,7 +265,7 @@ def grader_in(form, prepared, check, more=None):
             solution=solution,
         ),
     }
-    return keys[form].grader(prepared.base, prepared.initial, 300)
+    return grader_for(keys[form], prepared.base, prepared.initial, 300)
 
 
 FORMS = ["row", "pro", "harbor from a commit", "harbor"]

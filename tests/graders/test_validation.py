@@ -3,7 +3,7 @@
 import pytest
 
 from probe_resume.graders.evidence import network_line
-from probe_resume.graders.grader import Graded
+from probe_resume.graders.interface import Graded
 from probe_resume.graders.judge import judge_reference
 from probe_resume.pipeline.core.errors import Ungradable
 from support import verdicts

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from probe_resume.graders.answer_key import ListedTests
+from probe_resume.graders.choose import grader_for
 from probe_resume.graders.discovery import Skipped, discover
 from probe_resume.graders.grader import LONGEST_TEST_SECONDS
 from probe_resume.graders.logs import require_reader
@@ -177,7 +178,7 @@ class TaskMaker:
                 key = discover(loaded.key, states.initial, timeout or LONGEST_TEST_SECONDS)
 
                 def validate(initial: Snapshot) -> None:
-                    key.grader(states.base, initial, timeout).validate(
+                    grader_for(key, states.base, initial, timeout).validate(
                         self._cache, _REPEATS, self._backends.settings
                     )
 

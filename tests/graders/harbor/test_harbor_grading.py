@@ -3,6 +3,7 @@
 import pytest
 
 from probe_resume.graders.answer_key import HarborVerifier
+from probe_resume.graders.choose import grader_for
 from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.sandbox.prepare import prepare
 from support.shop import HIDDEN_TEST, MEND, VISIBLE_TEST, patch
@@ -29,7 +30,7 @@ def grader(initial, test, solve=MEND, files=None, **fields):
         solution={"solve.sh": solve.encode()} if solve else {},
         **fields,
     )
-    return key.grader(initial, initial, 120)
+    return grader_for(key, initial, initial, 120)
 
 
 def after(command, grader):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from probe_resume.graders.answer_key import Artifact, CollectCommand, HarborVerifier, SeparateVerifier
+from probe_resume.graders.choose import grader_for
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from support.shop import BROKEN, HIDDEN_TEST, MEND, MENDED, VISIBLE_TEST, patch
@@ -36,7 +37,7 @@ def grader(initial, test, artifacts=(), solve=MEND, collect=(), files=None, **fi
         collect=[CollectCommand(command=each, timeout=60) for each in collect],
         separate=separate,
     )
-    return key.grader(initial, initial, 120)
+    return grader_for(key, initial, initial, 120)
 
 
 @pytest.fixture
@@ -168,7 +169,7 @@ def test_a_shared_verifier_may_give_a_penalty(initial, trap, is_crash):
         solution={"solve.sh": b":"},
         collect=[CollectCommand(command="echo -1 >/score", timeout=60)],
     )
-    judge = key.grader(initial, initial, 120)
+    judge = grader_for(key, initial, initial, 120)
     if is_crash:
         with pytest.raises(Ungradable, match="crashed"):
             judge.grade_unpatched()

@@ -12,6 +12,7 @@ from uv import find_uv_bin
 
 import probe_resume
 from probe_resume.graders.answer_key import HarborVerifier
+from probe_resume.graders.choose import grader_for
 from probe_resume.pipeline.agents.models.scripted import Call, ScriptedServer
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.sandbox.layers.host_tools import copy_libraries
@@ -38,7 +39,7 @@ def site():
 def validated(initial, tmp_path):
     def validated(test=CHECKS, solve=MEND, repeats=1, **options):
         key = HarborVerifier(tests={"test.sh": test.encode()}, solution={"solve.sh": solve.encode()})
-        grader = key.grader(initial, initial, 300)
+        grader = grader_for(key, initial, initial, 300)
         grader.downloads.allow(NetworkOptions(**options), DeclaredNetwork())
         grader.validate(tmp_path, repeats, SandboxSettings())
         return grader
