@@ -14,10 +14,10 @@ from probe_resume.pipeline.sandbox.settings import BACKENDS, SandboxSettings
 from support.needs import lacking, require
 from support.shop import PYTEST, PYTHON, write_shop
 
-pytest_plugins = ["support.lookalikes"]
+pytest_plugins = ["support.lookalikes", "support.runners"]
 # A job in the background starts with SIGINT ignored, and the sandboxes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-SLOW_FIXTURES = {"docker_settings", "live_settings", "shared_data"}
+SLOW_FIXTURES = {"docker_settings", "live_settings", "runner_images", "shared_data"}
 
 
 @pytest.hookimpl(tryfirst=True)
