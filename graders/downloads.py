@@ -107,7 +107,7 @@ class Downloads:
             return exclusion
         if self._recording.passed:
             advice = "It passed while its downloads were recorded, so it may ask for other things each time."
-            return Ungradable(exclusion.reason, f"{exclusion.detail} {advice}", exclusion.log)
+            return exclusion.reworded(f"{exclusion.detail} {advice}")
         verifier, solution = self._recording.verifier.refused, self._recording.solution.refused
         is_certain = exclusion.reason == "network"
         if is_certain or (self._has_script and not self._for_solution):
@@ -121,7 +121,7 @@ class Downloads:
             solution = solution | wanted.solution.refused
         if not (verifier or solution or is_certain):
             return exclusion
-        return Ungradable("network", f"{exclusion.detail} {self._advice(verifier, solution)}", exclusion.log)
+        return exclusion.reworded(f"{exclusion.detail} {self._advice(verifier, solution)}", "network")
 
     @property
     def _has_script(self) -> bool:

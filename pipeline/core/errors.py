@@ -14,13 +14,33 @@ class HarnessFault(Exception):
 
 
 class Ungradable(Exception):
-    """The task cannot be graded here, whatever an agent does. Its trials are `excluded`."""
+    """The task cannot be graded here, whatever an agent does. Its trials are `excluded`.
 
-    def __init__(self, reason: ExclusionReason, detail: str, log: str = "") -> None:
+    An exclusion is `settled` where another try would tell nothing new: nothing had to run to show it, or
+    separate tries have agreed. Any other may be due to a bad moment on the machine, and is checked again.
+    """
+
+    def __init__(
+        self,
+        reason: ExclusionReason,
+        detail: str,
+        log: str = "",
+        *,
+        settled: bool | None = None,
+        from_cache: bool = False,
+    ) -> None:
         super().__init__(reason, detail, log)
         self.reason: ExclusionReason = reason
         self.detail = detail
         self.log = log  # the whole log that shows it
+        self.settled = not log if settled is None else settled  # with no log, nothing ran
+        self.from_cache = from_cache  # earlier commands found it, and this one ran no test
+
+    def reworded(self, detail: str, reason: ExclusionReason | None = None) -> "Ungradable":
+        """The same exclusion, with more said about its cause."""
+        return Ungradable(
+            reason or self.reason, detail, self.log, settled=self.settled, from_cache=self.from_cache
+        )
 
     def __str__(self) -> str:
         return self.detail

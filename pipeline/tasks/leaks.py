@@ -63,9 +63,9 @@ def without_leaks(
     try:
         validate(initial)
     except Ungradable as anyway:
-        raise Ungradable(anyway.reason, f"{anyway.detail} {found}", anyway.log) from None
+        raise anyway.reworded(f"{anyway.detail} {found}") from None
     detail = f"{found} Without that, the task does not validate. {failures[0].detail}"
-    raise Ungradable("invalid_task", detail, failures[0].log)
+    raise failures[0].reworded(detail, "invalid_task")
 
 
 def find_leaks(loaded: LoadedTask, state: Snapshot, cache: Path) -> list[Leak]:

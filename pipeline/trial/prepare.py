@@ -92,7 +92,7 @@ class PreparedTask(Resource):
         """One trial does a step while the others wait. An exclusion holds for them all; a fault does not."""
         with phase(name), self._lock:
             if found := self._exclusion:
-                raise Ungradable(found.reason, found.detail, found.log)
+                raise found.reworded(found.detail)  # a copy for each thread
             try:
                 yield
             except Ungradable as exclusion:
