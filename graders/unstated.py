@@ -6,7 +6,6 @@ An agent can only guess them. They are found by reading the two patches: no test
 import ast
 import re
 import shlex
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
@@ -14,6 +13,7 @@ from pathlib import PurePosixPath
 
 from probe_resume.graders.reset.layout import CODE
 from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.core.python_syntax import parse_module
 from probe_resume.pipeline.sandbox.interface import Files, Snapshot
 
 _MAX_FILE_BYTES = 2**20
@@ -103,9 +103,8 @@ def _read(path: str, data: bytes, listed: Collection[str], old_lines: set[bytes]
     reader = _PythonReader(
         listed, {n for n, line in enumerate(data.splitlines(), 1) if line not in old_lines}
     )
-    warnings.filterwarnings("ignore", module="<task>")  # its invalid escapes are not our business
     try:
-        reader.visit(ast.parse(data, "<task>"))
+        reader.visit(parse_module(data))
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # a fixture that is meant to be broken
         return _Code()
     return reader.code

@@ -1,6 +1,5 @@
 """The host's end of the channel: what to put in the fork, and how to read what comes back."""
 
-import ast
 import hashlib
 import os
 import secrets
@@ -10,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from probe_resume.graders.channel import inside
+from probe_resume.pipeline.core.python_syntax import parse_literal
 from probe_resume.pipeline.core.records import TestStatus
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox
 
@@ -84,7 +84,7 @@ class Channel:
                     report.forged = True
                     break
                 try:
-                    session, number, *message = ast.literal_eval(body.decode())
+                    session, number, *message = parse_literal(body.decode())
                     report.forged |= number != counts[session]
                     counts[session] += 1
                     _take(report, message)

@@ -2,12 +2,12 @@
 
 import ast
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from posixpath import basename, dirname
 
 from probe_resume.graders.candidate import parents
+from probe_resume.pipeline.core.python_syntax import parse_module
 
 _Scope = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 _ASSERTION = re.compile(
@@ -110,7 +110,6 @@ def _scopes(name: str, scope: _Scope) -> Iterator[tuple[str, _Scope]]:
 
 def _parse(source: bytes) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
+        return parse_module(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return ast.Module([], [])

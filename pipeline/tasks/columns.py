@@ -1,16 +1,15 @@
 """Cells, in the forms that JSON, CSV and data frames give them."""
 
-import ast
 import io
 import json
 import re
 import tokenize
-import warnings
 from typing import Annotated, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, ValidationError
 
 from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.python_syntax import parse_literal
 from probe_resume.pipeline.tasks.files import Row, by_column
 
 MAX_ID_CHARS = 1000
@@ -34,9 +33,7 @@ def _python_literal(cell: str) -> object:
     if len(cell) > MAX_LITERAL_CHARS:
         raise ValueError(f"not JSON, and over the limit of {MAX_LITERAL_CHARS:,} characters for a literal")
     try:
-        with warnings.catch_warnings(action="ignore"):  # about unknown escapes in test ids
-            tree = ast.parse(cell, mode="eval")
-        value = ast.literal_eval(tree)
+        value = parse_literal(cell)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise ValueError(f"neither JSON nor a Python literal: {cell!r:.60}") from None
     # NumPy prints ['a' 'b'], which Python would read as the one id 'ab'.
