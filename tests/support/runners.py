@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import pytest
 
 from probe_resume.graders.answer_key import ListedTests
+from probe_resume.graders.choose import grader_for
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.formats.environment_column import EnvironmentColumn
@@ -209,7 +210,7 @@ def runner_start(runner_row, backend, tmp_path_factory):
 def runner_grader(runner_start, cache):
     def runner_grader(project, repeats=1):
         start = runner_start(project)
-        grader = project.key().grader(start.base, start.initial, 300)
+        grader = grader_for(project.key(), start.base, start.initial, 300)
         grader.validate(cache, repeats, SandboxSettings())
         return grader
 
