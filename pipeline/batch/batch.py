@@ -73,6 +73,7 @@ def carry_out(
                 _open_a_backend(pending, options)
         if first := next((trial for trial in pending if trial.calls_models), None):
             _check_agents(first, manifest.source, folder.path, options, capped=cap is not None)
+        folder.upgrade()
         if trials and trials[0].agents:
             folder.keep_prompts(trials[0].agents.templates)
 

@@ -19,6 +19,7 @@ from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.runs.folder import GRADABLE_TASKS, RunFolder
 from probe_resume.pipeline.runs.manifest import MANIFEST, Command, RunManifest, read_run_manifest
+from probe_resume.pipeline.runs.prompts import PROMPTS, SUFFIX, prompts_digest, stored_prompts
 from probe_resume.pipeline.runs.results import RESULTS
 from probe_resume.pipeline.sandbox.settings import TASK_LIMITS
 from probe_resume.pipeline.tasks.hashes import task_hashes
@@ -45,14 +46,14 @@ def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) 
         for loaded in tasks
         for number in range(options.trials)
     ]
-    manifest = _manifest("run", source, tasks, options, scripted=scripted, **_about(agents))
+    manifest = _manifest("run", source, tasks, out, options, scripted=scripted, **_about(agents, out))
     return _start(manifest, trials, out, options, cap=options.max_cost)
 
 
 def grade(source: str, predictions: str, out: Path, options: GradeOptions) -> Batch:
     source, tasks = _load(source, options, out)
     trials, missing = plan_predictions(tasks, predictions, options)
-    manifest = _manifest("grade", source, tasks_of(trials), options, patches=patch_hashes(trials))
+    manifest = _manifest("grade", source, tasks_of(trials), out, options, patches=patch_hashes(trials))
     return _start(manifest, trials, out, options, missing, only_predicted=options.only_predicted)
 
 
@@ -65,7 +66,9 @@ def review(source: str, predictions: str, out: Path, given: ReviewOptions) -> Ba
     trials = [replace(trial, number=number) for trial in once for number in numbers]
     missing = [each.model_copy(update={"trial": number}) for each in missing for number in numbers]
     patches = patch_hashes(once)
-    manifest = _manifest("review", source, tasks_of(once), options, patches=patches, **_about(agents))
+    manifest = _manifest(
+        "review", source, tasks_of(once), out, options, patches=patches, **_about(agents, out)
+    )
     return _start(manifest, trials, out, options, missing, options.max_cost, given.only_predicted)
 
 
@@ -77,7 +80,7 @@ def validate(source: str, out: Path, options: BatchOptions) -> Batch:
     source, tasks = _load(source, options, out)
     grading = options.part(GradingOptions)
     trials = [Trial(loaded, grading, GOLD, validate_only=True) for loaded in tasks]
-    batch = _start(_manifest("validate", source, tasks, options), trials, out, options)
+    batch = _start(_manifest("validate", source, tasks, out, options), trials, out, options)
     if not (batch.stopped or batch.plan):
         write_gradable(source, tasks, options, out)
     return batch
@@ -102,9 +105,13 @@ def _has_own_limits(loaded: LoadedTask) -> bool:
 
 def _load(source: str, options: BatchOptions, out: Path) -> tuple[str, list[LoadedTask]]:
     """The tasks, and their source with the Hub's commit named: that of the run in `out`, if there is one."""
-    earlier = read_run_manifest(out).source if (out / MANIFEST).is_file() else None
-    source = pinned_source(source, options.loader, earlier)
+    stored = _stored_manifest(out)
+    source = pinned_source(source, options.loader, stored.source if stored else None)
     return source, load_tasks(source, options)
+
+
+def _stored_manifest(out: Path) -> RunManifest | None:
+    return read_run_manifest(out) if (out / MANIFEST).is_file() else None
 
 
 def _limit_trials(number: int) -> None:
@@ -119,7 +126,13 @@ def _agents(options: RunOptions, tasks: Sequence[LoadedTask], out: Path) -> tupl
     from probe_resume.pipeline.strategies.solve import check_settings
 
     spelled_out = options.models_spelled_out() | {"critic": options.access}
-    templates = choose_templates(options.prompts, out, _prompts_hash(out))
+    own_hash = _prompts_hash(out)
+    templates = choose_templates(options.prompts, out, own_hash)
+    if own_hash not in (None, prompts_digest(templates)) and not stored_prompts(out):
+        raise InputError(
+            f"{out} was begun with other prompts, and holds no copy of them. To continue it, put the "
+            f"{SUFFIX} files that it used into {out / PROMPTS}. `regrade` needs none."
+        )
     check_settings(options.agent_settings(templates))
     if not (options.time_limit or any(each.task.time_limit for each in tasks)):
         spelled_out["time_limit"] = DEFAULT_TIME_LIMIT
@@ -129,12 +142,13 @@ def _agents(options: RunOptions, tasks: Sequence[LoadedTask], out: Path) -> tupl
     return options, options.agent_settings(templates)
 
 
-def _about(agents: AgentSettings) -> dict[str, Any]:
+def _about(agents: AgentSettings, out: Path) -> dict[str, Any]:
     """For the manifest."""
     from probe_resume.pipeline.trial.agents import agent_hashes
 
     endpoints = tuple({model.base_url or "": None for model in agents.models.values()})
-    return {"hashes": agent_hashes(agents), "endpoints": endpoints}
+    stored = _stored_manifest(out)
+    return {"hashes": agent_hashes(agents, like=stored.hashes if stored else {}), "endpoints": endpoints}
 
 
 def _prompts_hash(out: Path) -> str | None:
@@ -145,15 +159,21 @@ def _prompts_hash(out: Path) -> str | None:
 
 
 def _manifest(
-    command: Command, source: str, tasks: Sequence[LoadedTask], options: BatchOptions, **fields: Any
+    command: Command,
+    source: str,
+    tasks: Sequence[LoadedTask],
+    out: Path,
+    options: BatchOptions,
+    **fields: Any,
 ) -> RunManifest:
+    stored = _stored_manifest(out)
     return RunManifest(
         command=command,
         grader=code_digest(),
         source=stored_source(source),
         settings=options.to_store("binding"),
         noted=options.to_store("noted"),
-        tasks=task_hashes(tasks, options.cache),
+        tasks=task_hashes(tasks, options.cache, like=stored.tasks if stored else {}),
         networks={
             each.task.instance_id: digest(each.task.network) for each in tasks if options.network != "none"
         },

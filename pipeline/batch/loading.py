@@ -27,7 +27,8 @@ def find_tasks(
 
 def changed_since(manifest: RunManifest, tasks: Iterable[LoadedTask], cache: Path) -> list[str]:
     """The ids of those whose content is not the run's."""
-    return [name for name, now in task_hashes(tasks, cache).items() if now != manifest.tasks.get(name)]
+    hashes = task_hashes(tasks, cache, like=manifest.tasks)
+    return [name for name, now in hashes.items() if now != manifest.tasks.get(name)]
 
 
 def load_one(source: str, instance_id: str, options: LoadOptions) -> LoadedTask:

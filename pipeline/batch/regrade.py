@@ -7,7 +7,7 @@ from probe_resume import __version__
 from probe_resume.graders.grader import code_digest
 from probe_resume.pipeline.batch.batch import Batch, carry_out
 from probe_resume.pipeline.batch.commands import given_limits, stored_source
-from probe_resume.pipeline.batch.loading import find_tasks, keep_out_of_sandboxes
+from probe_resume.pipeline.batch.loading import changed_since, find_tasks, keep_out_of_sandboxes
 from probe_resume.pipeline.batch.options import RegradeOptions, RunOptions
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.runs.folder import RunFolder
@@ -26,7 +26,8 @@ def regrade_run(run: Path, out: Path, given: RegradeOptions) -> Batch:
     tasks = list(find_tasks(old, old.tasks, source, need_all=False).values())
     keep_out_of_sandboxes(tasks, {"--out": out, "The cache": options.cache})
     hashes = task_hashes(tasks, options.cache)
-    if not given.tasks and (changed := [name for name in hashes if hashes[name] != old.tasks[name]]):
+    changed = changed_since(old, tasks, options.cache)
+    if changed and not given.tasks:
         raise InputError(
             f"Task {changed[0]!r} has changed since the run. To grade against the tasks as they are now, "
             f"give --tasks {source}."

@@ -1,4 +1,4 @@
-"""What a run folder stores. Changing a meaning here needs a new FORMAT and a step in runs/migrations.py."""
+"""What a run folder stores. Changing a meaning here needs a new FORMAT and a step in runs/migrations."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from probe_resume.pipeline.core.exchanges import StoredExchange
 
-FORMAT = 2
+FORMAT = 3
 NO_PREDICTION = "no_prediction"
 RUN_LOCK = ".probe-resume.lock"  # the first file in a run folder
 
@@ -154,6 +154,7 @@ class LoopRecord(Record):
     seconds: float
     actor_usage: Usage
     critic_usage: Usage
+    paid_twice: Usage = Usage()  # as in its Result
     hosts: tuple[str, ...] = ()
 
 
@@ -182,6 +183,8 @@ class Result(Record):
     backend: str | None = None
     actor_usage: Usage | None = None
     critic_usage: Usage | None = None
+    # Replies that were given up when the trial went back to a checkpoint. No other field counts them.
+    paid_twice: Usage = Usage()
     # The reasoning effort in force: the one asked for, or else the one that the provider reported.
     effort: str | None = None  # None: the provider's default, which it did not name
     critic_effort: str | None = None

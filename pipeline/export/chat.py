@@ -134,7 +134,7 @@ def _claims_by_place(events: Sequence[Event]) -> dict[int, int]:
 
 
 def _pieced_together(result: Result, events: Sequence[Event]) -> Iterator[_Conversation]:
-    """Format 1 has prompts, replies and commands. A search's branches cannot be told apart by those."""
+    """For a transcript with no whole requests. A search's branches cannot be told apart without them."""
     if result.strategy == "mcts":
         return
     places = {id(event): place for place, event in enumerate(events)}

@@ -41,7 +41,7 @@ def report_place(paths: Sequence[Path], asked: Path | None = None) -> Place:
     subject, own = _subject(folder, files), results_file(folder)
     usual = folder / REPORT_PAGE
     may_have_it = files == [own.resolve()] or (len(files) == 1 and not own.exists())
-    # A page that does not name its results is from release 0.1.0, and is taken for the run's.
+    # A page that does not name its results is taken for the run's.
     if may_have_it and (not usual.is_file() or (_subject_of(usual) or _subject(folder, [own])) == subject):
         return Place(usual, subject)
     return Place(folder / _file_name("report", [_short_name(file) for file in files], subject), subject)

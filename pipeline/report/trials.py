@@ -166,7 +166,7 @@ def _claim_of(c: ClaimResult) -> Claim:
 
 
 def _repo_in(instance_id: str) -> str | None:
-    """Results of format 1 name no repository, but SWE-bench's ids do: `owner__name-123`."""
+    """The repository in an id like SWE-bench's `owner__name-123`, for a result that names none."""
     match = _SWEBENCH_ID.fullmatch(instance_id) if len(instance_id) < 200 else None
     return intern(f"{match[1]}/{match[2]}") if match else None
 

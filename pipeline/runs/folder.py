@@ -26,11 +26,18 @@ from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.files import replacing, write_whole
 from probe_resume.pipeline.core.records import RUN_LOCK, Result, TrialKey
 from probe_resume.pipeline.runs.manifest import MANIFEST, RunManifest, read_run_manifest
+from probe_resume.pipeline.runs.migrations.folder import upgrade_copy, upgrade_folder
 from probe_resume.pipeline.runs.prompts import PROMPTS, Templates, store_prompts
 from probe_resume.pipeline.runs.results import RESULTS, read_results, results_with_lines
 from probe_resume.pipeline.runs.spend import SPEND
 from probe_resume.pipeline.runs.status import STATUS, is_in_use
-from probe_resume.pipeline.runs.trial_folder import TRIALS, TrialFolder, task_folder_name, trial_folder_name
+from probe_resume.pipeline.runs.trial_folder import (
+    TRIALS,
+    TrialFolder,
+    task_folder_name,
+    trial_folder_name,
+    trial_folders,
+)
 
 EARLIER_RESULTS = "earlier-results.jsonl"
 GRADABLE_TASKS = "tasks.jsonl"
@@ -121,14 +128,19 @@ class RunFolder:
                     shutil.copyfile(path, self.path / path.name)
         for parent, _, _ in os.walk(self.path / TRIALS):  # an archived run may be read-only
             os.chmod(parent, os.stat(parent).st_mode | 0o700)
+        upgrade_copy(self.path, run)
         self._store(manifest)
         copying.unlink()
+
+    def upgrade(self) -> None:
+        """Bring the folder to today's format, before anything is written to it."""
+        upgrade_folder(self.path)
 
     def set_results_aside(self) -> None:
         """Before another grader's results arrive. A crash in here is mended by doing it again."""
         self._mend_last_line()
-        for path in self.path.glob(f"{TRIALS}/*/*/*"):
-            TrialFolder(path).outdate_grades()
+        for trial in trial_folders(self.path):
+            trial.outdate_grades()
         earlier = {result.key: line for result, line in _with_lines(self.path / EARLIER_RESULTS)}
         kept = []
         for result, line in _with_lines(self._results):
@@ -174,7 +186,7 @@ class RunFolder:
             self.trial(result.key).discard_drafts()
 
     def _store(self, manifest: RunManifest) -> None:
-        write_whole(self.path / MANIFEST, manifest.model_dump_json(indent=1).encode() + b"\n", durable=True)
+        write_whole(self.path / MANIFEST, manifest.as_stored(), durable=True)
 
     def _begun(self, manifest: RunManifest) -> set[str]:
         """The tasks for which something was scored or paid."""

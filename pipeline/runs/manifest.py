@@ -13,7 +13,8 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.options import flag
 from probe_resume.pipeline.core.plain import Plain
 from probe_resume.pipeline.core.records import FORMAT
-from probe_resume.pipeline.runs.migrations import manifest_from_format_1
+from probe_resume.pipeline.runs.migrations.hashes import are_known_to_differ
+from probe_resume.pipeline.runs.migrations.records import upgrade_manifest
 from probe_resume.pipeline.runs.results import results_file
 
 MANIFEST = "manifest.json"
@@ -39,6 +40,9 @@ class RunManifest(Plain):
     # The options that were given, and so replace the tasks' own limits. None: no task has any.
     given_limits: tuple[str, ...] | None = None
     regraded_from: str | None = None  # the id of the run whose claims these are
+
+    def as_stored(self) -> bytes:
+        return self.model_dump_json(indent=1).encode() + b"\n"
 
     def has_grader_of(self, other: "RunManifest") -> bool:
         return (self.version, self.grader) == (other.version, other.grader)
@@ -67,16 +71,12 @@ class RunManifest(Plain):
                 else:
                     found.append(f"{flag(name)} was not given, and now replaces the tasks' own limits")
         for name, content in new.hashes.items():
-            if name in self.hashes and content != self.hashes[name]:
+            if name in self.hashes and are_known_to_differ(self.hashes[name], content):
                 found.append(f"the content of the {name} has changed")
-            elif name not in self.hashes and (was := self.noted.get(name)) not in (None, new.noted.get(name)):
-                found.append(
-                    f"{flag(name)} was {json.dumps(was)}, and is now {json.dumps(new.noted.get(name))}"
-                )
         if self.scripted != new.scripted:
             found.append("one has scripted replies and the other has not")
         for name in tasks:
-            if new.tasks.get(name, self.tasks[name]) != self.tasks[name]:
+            if name in new.tasks and are_known_to_differ(self.tasks[name], new.tasks[name]):
                 found.append(f"the content of task {name!r} has changed")
             if name in self.networks and new.networks.get(name) not in (None, self.networks[name]):
                 found.append(f"task {name!r} declares another network")
@@ -113,9 +113,7 @@ def is_run_folder(path: Path) -> bool:
 def read_run_manifest(folder: Path) -> RunManifest:
     path = folder / MANIFEST
     try:
-        stored = json.loads(path.read_bytes())
-        if stored["format"] == 1:
-            stored = manifest_from_format_1(stored)
+        stored = upgrade_manifest(json.loads(path.read_bytes()))
         if stored["format"] != FORMAT:
             raise InputError(
                 f"{path} has format {stored['format']!r}, and this version reads formats up to {FORMAT}."
@@ -123,7 +121,7 @@ def read_run_manifest(folder: Path) -> RunManifest:
         return RunManifest.model_validate(stored)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Is {folder} a run folder?") from None
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, AttributeError):
         raise InputError(f"{path} is damaged, or is not the manifest of a run.") from None
 
 

@@ -29,11 +29,10 @@ from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Event, Grade, LoopRecord, Record, Result, TrialKey
 from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
-from probe_resume.pipeline.runs.migrations import grade_from_format_1
+from probe_resume.pipeline.runs.migrations.records import upgrade_grade
 
 R = TypeVar("R", bound=BaseModel)
 TRIALS = "trials"
-_JOURNALS = "*.replies.jsonl"  # an unfinished trial's replies in format 1
 _LOOP_RECORD = "ending.json"
 
 
@@ -67,7 +66,7 @@ class ClaimFiles:
     def grade(self) -> Grade | None:
         stored = read_record(RootModel[dict[str, Any]], self.grade_file)
         with suppress(ValidationError):
-            return Grade.model_validate(grade_from_format_1(stored.root)) if stored else None
+            return Grade.model_validate(upgrade_grade(stored.root)) if stored else None
         return None
 
     def store(self, grade: Grade, log: str) -> Grade:
@@ -151,7 +150,7 @@ class TrialFolder:
         write_whole(self.path / _LOOP_RECORD, record.model_dump_json().encode())
 
     def was_paid_for(self) -> bool:
-        return any(any(self.path.glob(n)) for n in (_JOURNALS, _LOOP_RECORD)) or self.checkpoint.has_replies()
+        return (self.path / _LOOP_RECORD).exists() or self.checkpoint.has_replies()
 
     def outdate_grades(self) -> None:
         for file in self.path.glob("*.grade.json"):
@@ -163,7 +162,7 @@ class TrialFolder:
 
     def discard_drafts(self) -> None:
         """What only an unfinished trial needs."""
-        for path in (*self.path.glob(_JOURNALS), *self.path.glob("*.partial")):
+        for path in self.path.glob("*.partial"):
             path.unlink()
         self.fault.unlink(missing_ok=True)
         self.checkpoint.discard()
@@ -180,6 +179,13 @@ class TrialFolder:
         for old in self.path.glob("*"):
             if old.name not in files and not old.is_dir():
                 old.unlink()
+
+
+def trial_folders(run: Path) -> Iterator[TrialFolder]:
+    """The folder of every trial in a run, finished or not."""
+    for path in sorted(run.glob(f"{TRIALS}/*/*/*")):
+        if folder := TrialFolder.inside(run, str(path.relative_to(run))):
+            yield folder
 
 
 def is_stored(file: Path) -> bool:

@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,33 +17,33 @@ from probe_resume.pipeline.environments.spec import (
     GitSource,
     Source,
 )
-from probe_resume.pipeline.tasks.formats.rows import IMAGE_SHELL
+from probe_resume.pipeline.runs.migrations.hashes import hash_task
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 
-
-def task_hashes(tasks: Iterable[LoadedTask], cache_folder: Path) -> dict[str, str]:
-    """By content: a task set may move, and its tiers and labels may be assigned anew."""
-    contents = cache(lambda origin: _content(origin, cache_folder))
-    places = {"build_context": True, "source": {"folder", "withheld", "git"}}
-    # Format 1 did not read a task's memory, disk and network.
-    unplaced: Any = dict.fromkeys(("tier", "repo", "labels", "memory_mb", "disk_mb", "network"), True)
-    unplaced["environment"] = places
-    return {
-        each.task.instance_id: digest(
-            _as_stated(each).task.model_dump(mode="json", exclude=unplaced, exclude_defaults=True),
-            *map(contents, _origins(each.task.environment)),
-            each.key.model_dump(mode="json", exclude_defaults=True),
-        )
-        for each in tasks
-    }
+# A task set may move, and its tiers and labels may be assigned anew. What a task declares about the
+# network matters only with --network, so the manifest has a hash of that by itself.
+_NOT_HASHED: Any = {
+    "tier": True,
+    "repo": True,
+    "labels": True,
+    "network": True,
+    "environment": {"build_context": True, "source": {"folder", "withheld", "git"}},
+}
 
 
-def _as_stated(loaded: LoadedTask) -> LoadedTask:
-    """A row does not state the image's own shell, and format 1 hashed such rows without it."""
-    environment = loaded.task.environment
-    if isinstance(environment, BuiltEnvironment) or environment.shell_setup != IMAGE_SHELL:
-        return loaded
-    return loaded.in_environment(environment.model_copy(update={"shell_setup": ""}))
+def task_hashes(
+    tasks: Iterable[LoadedTask], cache_folder: Path, like: Mapping[str, str] = {}
+) -> dict[str, str]:
+    """A hash of each task's content, by id. `like` are the stored hashes that these will be compared with."""
+    content_of = cache(lambda origin: _content(origin, cache_folder))
+    hashes = {}
+    for loaded in tasks:
+        name = loaded.task.instance_id
+        task = loaded.task.model_dump(mode="json", exclude=_NOT_HASHED, exclude_defaults=True)
+        sources = [content_of(origin) for origin in _origins(loaded.task.environment)]
+        key = loaded.key.model_dump(mode="json", exclude_defaults=True)
+        hashes[name] = hash_task(task, [*sources, key], like.get(name))
+    return hashes
 
 
 def _origins(environment: Environment) -> list[Source | Path | None]:

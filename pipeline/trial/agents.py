@@ -1,5 +1,7 @@
 """What is found out about a trial's agents before any of them runs, here or on a worker."""
 
+from collections.abc import Mapping
+
 from probe_resume.pipeline.agents.actors.choose import agent_content
 from probe_resume.pipeline.agents.critics.choose import critic_content
 from probe_resume.pipeline.agents.models.preflight import preflight
@@ -15,12 +17,12 @@ def check_models(agents: AgentSettings, capped: bool) -> None:
         preflight(settings, need_price=capped or agents.max_trial_cost is not None)
 
 
-def agent_hashes(agents: AgentSettings) -> dict[str, str | None]:
-    """Of the text and code that the settings only name."""
+def agent_hashes(agents: AgentSettings, like: Mapping[str, str | None] = {}) -> dict[str, str | None]:
+    """Hashes of the text and code that the settings only name. `like` are stored ones to compare with."""
     strategy = agents.strategy
     return {
         "prompts": prompts_digest(agents.templates),
-        "agent": agent_content(agents.agent) if agents.agent else None,
+        "agent": agent_content(agents.agent, like.get("agent")) if agents.agent else None,
         "critic": critic_content(agents.access),
         **{
             f"{agent}'s model client": source_digest(model.api, look_up("model client", model.api))

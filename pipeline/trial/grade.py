@@ -47,7 +47,7 @@ def grade_review(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: 
         grade,
         claims=audited([graded], task, trial.agents.command_timeout),
         cost_usd=loop.critic_usage.cost_usd,
-        **loop.model_dump(include={"stop", "seconds", "critic_usage"}),
+        **loop.model_dump(include={"stop", "seconds", "critic_usage", "paid_twice"}),
     )
 
 

@@ -1,17 +1,13 @@
-"""Someone's own templates, those of format 1, and what the prompts say about a repository's tests."""
-
-import json
-from pathlib import Path
+"""Someone's own templates, and what the prompts say about a repository's tests."""
 
 import pytest
 
 from probe_resume import Entry, InputError, ModelSettings
-from probe_resume.pipeline.agents.prompts import bundled_templates, format_1_templates
+from probe_resume.pipeline.agents.prompts import bundled_templates
 from probe_resume.pipeline.agents.prompts.custom import check_templates, choose_templates, write_templates
 from probe_resume.pipeline.agents.prompts.ways_to_test import ways_to_test
 from probe_resume.pipeline.agents.settings import AgentSettings
-from probe_resume.pipeline.runs.prompts import prompts_digest
-from support.arms import ACCEPT, SUBMIT, bash, reject, text_of
+from support.arms import ACCEPT, SUBMIT, text_of
 
 TOOLS = bundled_templates()["tools.jinja"]
 
@@ -21,19 +17,8 @@ def check(templates, **options):
     check_templates(AgentSettings(actor_model=model, critic_model=model, templates=templates, **options))
 
 
-@pytest.mark.slow
-def test_format_1_is_as_it_was_released_and_still_works(play):
-    manifest = Path(__file__).parents[1] / "runs/format-1/run/manifest.json"
-    assert prompts_digest(format_1_templates()) == json.loads(manifest.read_text())["solver"]["prompts"]
-    critic = [bash("true", "initial"), reject(), ACCEPT]
-    played = play([bash("true"), SUBMIT, SUBMIT], critic, templates=format_1_templates())
-    assert played.verdicts == ["reject", "accept"]
-    assert "confidence" not in str(played.critic[0].body)
-
-
 @pytest.mark.parametrize("arm", [{}, {"critic": "traj", "critic_prompt": "ledger"}, {"terminal": True}])
-def test_the_templates_of_each_release_pass_the_check(arm):
-    check(format_1_templates(), **arm)
+def test_templates_that_include_others_pass_the_check(arm):
     check(
         {
             "nudge.jinja": "{% if cut_off %}{% set a = 1 %}{{ a }}{% endif %}{% include 'mine.jinja' %}",

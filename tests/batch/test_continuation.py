@@ -254,8 +254,8 @@ def test_other_files_in_the_folder_are_never_overwritten(run, out, tasks, cache)
 
 def test_a_later_format_is_refused(run, out):
     out.mkdir()
-    (out / "manifest.json").write_text('{"format": 3}')
-    with pytest.raises(InputError, match="format 3"):
+    (out / "manifest.json").write_text('{"format": 99}')
+    with pytest.raises(InputError, match="format 99"):
         run()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from probe_resume import InputError
 from probe_resume.pipeline.agents.models.scripted import Say, ScriptedServer
-from probe_resume.pipeline.agents.prompts import bundled_templates, format_1_templates
+from probe_resume.pipeline.agents.prompts import bundled_templates
 from probe_resume.pipeline.runs.prompts import stored_prompts
 from probe_resume.pipeline.study.command import study_run
 from probe_resume.pipeline.study.options import StudyOptions
@@ -126,15 +126,15 @@ def test_a_run_keeps_its_prompts_and_goes_on_with_them(run, out, server, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_run_with_only_the_hash_of_format_1_goes_on_with_those_prompts(run, out, server):
-    with pytest.MonkeyPatch.context() as released:
-        released.setattr("probe_resume.pipeline.agents.prompts.custom.bundled_templates", format_1_templates)
-        run()
-    shutil.rmtree(out / "prompts")
-    run(trials=2)
-    assert len(server.requests) == 16
-    assert not any("confidence" in str(request.body) for request in server.requests)
-    assert stored_prompts(out) == format_1_templates()
+def test_a_run_that_has_lost_its_prompts_goes_on_once_they_are_back(run, out, tmp_path):
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "actor_system.jinja").write_text("Be brief.")
+    run(prompts=mine, critic="none")
+    shutil.move(out / "prompts", tmp_path / "lost")
+    with pytest.raises(InputError, match="holds no copy of them"):
+        run(critic="none", trials=2)
+    shutil.move(tmp_path / "lost", out / "prompts")
+    assert run(critic="none", trials=2).outcomes.total() == 2
 
 
 def test_someones_own_prompts_in_the_run_folder_are_not_replaced(run, out):

@@ -17,6 +17,7 @@ from probe_resume.pipeline.agents.models.settings import ModelSettings
 from probe_resume.pipeline.agents.user_code.job import import_agent
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.lookup import is_import_path, source_digest
+from probe_resume.pipeline.runs.migrations.hashes import marked_like
 from probe_resume.pipeline.sandbox.interface import Sandbox, Snapshot
 
 
@@ -32,8 +33,11 @@ def is_command_line(agent: str | None) -> TypeGuard[str]:
     return agent is not None and not is_import_path(agent)
 
 
-def agent_content(agent: str) -> str:
-    return agent_digest(agent) if is_command_line(agent) else source_digest(agent, import_agent(agent))
+def agent_content(agent: str, like: str | None = None) -> str:
+    """A hash of the agent. `like` is a stored one to compare it with."""
+    if is_command_line(agent):
+        return agent_digest(agent, like)
+    return marked_like(source_digest(agent, import_agent(agent)), like)
 
 
 def prepare_agent(

@@ -20,12 +20,12 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.core.text import read_toml
+from probe_resume.pipeline.runs.migrations.hashes import hash_agent
 
 PRESETS = Path(__file__).with_name("presets")
 
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 NpmPackage = Annotated[str, StringConstraints(pattern=r"^(@[\w.-]+/)?\w[\w.{}-]*@\d+\.\d+\.\d+[\w.{}-]*$")]
-_NOT_IN_FORMAT_1 = ("npm", "apis", "save_delay")  # unused, they leave a stored run's hash as it is
 
 
 class AgentSpec(Plain):
@@ -61,11 +61,10 @@ class AgentSpec(Plain):
         )
 
 
-def agent_digest(agent: str) -> str:
-    """Changes whenever the agent's commands, requirements or files do."""
+def agent_digest(agent: str, like: str | None = None) -> str:
+    """A hash of the agent's commands, requirements and files. `like` is a stored one to compare it with."""
     spec = load_spec(agent)
-    unused = {name for name in _NOT_IN_FORMAT_1 if not getattr(spec, name)}
-    return digest(spec.model_dump(exclude={"files", *unused}), spec.files_digest())
+    return hash_agent(spec.model_dump(exclude={"files"}, exclude_defaults=True), spec.files_digest(), like)
 
 
 def load_spec(agent: str) -> AgentSpec:

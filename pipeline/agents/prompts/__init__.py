@@ -20,11 +20,6 @@ from probe_resume.pipeline.runs.prompts import SUFFIX, Templates
 from probe_resume.pipeline.sandbox.network.policy import PUBLIC, Access
 
 _HERE = Path(__file__).parent
-# Release 0.1.0 had these as they are now, and those in format_1/.
-_AS_IN_FORMAT_1 = (
-    *("actor_restart", "bad_call", "check_empty", "check_failed", "feedback", "fork_wrecked", "nudge"),
-    *("critic_traj_checklist", "critic_traj_ledger", "critic_traj_plain", "restored", "sandbox_wrecked"),
-)
 
 
 class Prompts:
@@ -59,17 +54,7 @@ class Prompts:
 
 @cache
 def bundled_templates() -> Templates:
-    return _read(_HERE)
-
-
-def format_1_templates() -> Templates:
-    """A run of format 1 kept only their hash."""
-    same = {name + SUFFIX: bundled_templates()[name + SUFFIX] for name in _AS_IN_FORMAT_1}
-    return same | _read(_HERE / "format_1")
-
-
-def _read(folder: Path) -> dict[str, str]:
-    return {file.name: file.read_text(encoding="utf-8") for file in sorted(folder.glob("*" + SUFFIX))}
+    return {file.name: file.read_text(encoding="utf-8") for file in sorted(_HERE.glob("*" + SUFFIX))}
 
 
 @lru_cache(8)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jinja2 import TemplateNotFound, TemplateSyntaxError, meta, nodes
 
-from probe_resume.pipeline.agents.prompts import Prompts, bundled_templates, format_1_templates
+from probe_resume.pipeline.agents.prompts import Prompts, bundled_templates
 from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import AuditedCheck, CheckRun, Requirement
@@ -94,8 +94,9 @@ def write_templates(folder: Path) -> int:
 
 def choose_templates(given: Path | str | None, run: Path, own_hash: str | None) -> dict[str, str]:
     """Those in the folder `given`, and for the rest the run's own, or for a new run the bundled ones."""
-    known = (stored_prompts(run), format_1_templates()) if own_hash else ()
-    own = next((each for each in known if prompts_digest(each) == own_hash), bundled_templates())
+    own = stored_prompts(run) if own_hash else {}
+    if prompts_digest(own) != own_hash:
+        own = bundled_templates()
     return {**own, **(_read_folder(Path(given)) if given else {})}
 
 

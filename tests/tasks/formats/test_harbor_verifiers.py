@@ -88,7 +88,8 @@ def test_what_a_shared_verifier_does_not_use_leaves_the_hash_alone(tmp_path):
         return task_hashes([load(tmp_path, toml, files)], tmp_path)
 
     plain = hashed("")
-    assert hashed("artifacts = ['/a']\n[environment]\nmemory_mb = 99", {"pre_artifacts.sh": ":"}) == plain
+    assert hashed("artifacts = ['/a']", {"pre_artifacts.sh": ":"}) == plain
+    assert hashed("[environment]\nmemory_mb = 99") != plain
     assert hashed(SEPARATE) != plain
 
 

@@ -1,11 +1,30 @@
-"""Brings what an earlier release stored to today's format. Files are converted as they are read."""
+"""The records of formats 1 and 2, converted to today's. Results need nothing: fields were only added."""
 
 from typing import Any
+
+from probe_resume.pipeline.runs.migrations.hashes import marked
 
 _MODEL_OPTIONS = {"name": "model", "api": "api", "price": "price", "options": "request"}
 
 
-def manifest_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+def upgrade_manifest(stored: dict[str, Any]) -> dict[str, Any]:
+    """A manifest of any earlier format, in today's. Any other is left as it is."""
+    if stored["format"] == 1:
+        stored = _manifest_from_format_1(stored)
+    if stored["format"] == 2:
+        stored = _manifest_from_format_2(stored)
+    return stored
+
+
+def upgrade_grade(stored: dict[str, Any]) -> dict[str, Any]:
+    """A grade of any format, in today's. A grade does not say its format, so its fields must show it."""
+    grade = dict(stored)
+    if "meddling" in grade:
+        grade["tamper_signs"] = grade.pop("meddling")
+    return grade
+
+
+def _manifest_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     """Format 1 nested the settings by the code that used them. Format 2 has them by their options' names."""
     new = {name: value for name, value in old.items() if name not in ("sandbox", "grading", "solver")}
     repeats = old["grading"]["repeats"]
@@ -22,12 +41,14 @@ def manifest_from_format_1(old: dict[str, Any]) -> dict[str, Any]:
             noted |= {prefix + name: model[name] for name in ("base_url", "key_variable")}
         settings |= search | {name: solver[name] for name in ("time_limit", "max_trial_cost")}
         hashes = {"prompts": solver["prompts"], "agent": solver["agent_content"]}
-        if noted["agent"] == "mini-swe-agent":  # the same release of it, but the hash covered our adapter too
-            del hashes["agent"]
         new |= {"noted": noted, "hashes": hashes, "scripted": solver["scripted"]}
     return new
 
 
-def grade_from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """A grade does not say its format, so this leaves a newer one as it is."""
-    return {"tamper_signs" if name == "meddling" else name: value for name, value in stored.items()}
+def _manifest_from_format_2(old: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 hashes tasks and agents in another way."""
+    tasks = {name: marked(content) for name, content in old["tasks"].items()}
+    hashes = dict(old.get("hashes", {}))
+    if hashes.get("agent"):
+        hashes["agent"] = marked(hashes["agent"])
+    return old | {"format": 3, "tasks": tasks, "hashes": hashes}

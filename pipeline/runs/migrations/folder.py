@@ -1,0 +1,39 @@
+"""The upgrade of a run folder to today's format."""
+
+import json
+from pathlib import Path
+
+from probe_resume.pipeline.core.files import write_whole
+from probe_resume.pipeline.core.records import FORMAT
+from probe_resume.pipeline.runs.manifest import MANIFEST, read_run_manifest
+from probe_resume.pipeline.runs.trial_folder import TrialFolder, trial_folders
+
+
+def upgrade_folder(run: Path) -> None:
+    """Bring a run folder to today's format. The manifest changes last, so a crash only means a repeat."""
+    if _needs_upgrade(run):
+        _upgrade_trials(run)
+        write_whole(run / MANIFEST, read_run_manifest(run).as_stored(), durable=True)
+
+
+def upgrade_copy(copy: Path, original: Path) -> None:
+    """Bring the trials that were copied from a run to today's format. The original is only read."""
+    if _needs_upgrade(original):
+        _upgrade_trials(copy)
+
+
+def _needs_upgrade(run: Path) -> bool:
+    manifest = run / MANIFEST
+    return manifest.exists() and json.loads(manifest.read_bytes())["format"] != FORMAT
+
+
+def _upgrade_trials(run: Path) -> None:
+    for trial in trial_folders(run):
+        _upgrade_trial(trial)
+
+
+def _upgrade_trial(trial: TrialFolder) -> None:
+    """Upgrade one trial of format 1 or 2. Each step must be harmless to repeat."""
+    # Format 1 kept an unfinished trial's replies without the files that they led to.
+    for journal in trial.path.glob("*.replies.jsonl"):
+        journal.unlink()
