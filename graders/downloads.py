@@ -3,20 +3,21 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from probe_resume.graders.answer_key import AnswerKey, HarborVerifier
 from probe_resume.graders.candidate import Candidate
-from probe_resume.graders.evidence import quoting, was_stopped
+from probe_resume.graders.evidence import quoting, tests_could_not_start, was_stopped
 from probe_resume.graders.interface import Graded, RunsTests
 from probe_resume.pipeline.core.cache import cached
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import Plain, digest
 from probe_resume.pipeline.sandbox.interface import Sandbox
-from probe_resume.pipeline.sandbox.network.messages import Refusal, Responder
+from probe_resume.pipeline.sandbox.network.messages import Refusal, Request, Responder, Response
 from probe_resume.pipeline.sandbox.network.policy import (
     Access,
     DeclaredNetwork,
@@ -48,6 +49,23 @@ class _Recorders(threading.local):
     solution: Recorder | None = None
 
 
+@dataclass
+class _InTurn:
+    """The Responder of a sandbox that two parties use, one after the other."""
+
+    present: Responder
+    following: Responder
+
+    def hand_over(self) -> None:
+        self.present = self.following
+
+    def admit(self, host: str) -> None:
+        self.present.admit(host)
+
+    def respond(self, request: Request) -> AbstractContextManager[Response]:
+        return self.present.respond(request)
+
+
 class Downloads:
     def __init__(self, grader: RunsTests, key: AnswerKey) -> None:
         self._grader, self._key = grader, key
@@ -62,25 +80,27 @@ class Downloads:
         self._for_solution = options.for_agents(declared) if self._has_script else Access()
 
     @property
+    def policy(self) -> str:
+        """A hash of what the verifier and the solution may reach."""
+        return digest(self._for_verifier, self._for_solution)
+
+    @property
     def identity(self) -> str:
-        """Of the policy and the record."""
-        return digest(self._for_verifier, self._for_solution, self._recording)
+        """A hash of the record."""
+        return digest(self._recording)
 
     def connect_verifier(self, sandbox: Sandbox) -> Traffic:
-        if recorder := self._recorders.verifier:
-            return connect(sandbox, recorder)
-        if self._for_verifier:
-            return connect(sandbox, Replay(self._recording.verifier, self._bodies))
-        return Traffic()
+        responder = self._verifiers_responder()
+        return connect(sandbox, responder) if responder else Traffic()
 
-    def connect_solution(self, sandbox: Sandbox) -> None:
-        if self._for_solution:
-            first = self._recorders.solution or Replay(self._recording.solution, self._bodies)
-            responder: Responder | None = ReplayFirst(first, Upstream(self._for_solution, may_write=True))
-        else:
-            responder = self._recorders.solution
-        if responder:
-            connect(sandbox, responder)
+    def connect_solution(self, sandbox: Sandbox) -> Callable[[], object]:
+        """Returns what to call before the verifier runs in the same sandbox, to give it its own access."""
+        solution = self._solutions_responder()
+        if solution is None:
+            return partial(self.connect_verifier, sandbox)
+        in_turn = _InTurn(solution, self._verifiers_responder() or Upstream(Access()))
+        connect(sandbox, in_turn)
+        return in_turn.hand_over
 
     def load_or_record(self, cache: Path, limits: SandboxSettings) -> None:
         """Its name leaves out the grader's code, so that a later release can regrade with no network."""
@@ -116,12 +136,36 @@ class Downloads:
             except HarnessFault as fault:
                 _log.info("Cannot find which hosts a task wanted: %s", fault)
                 return exclusion
-            # Tests that fail for another cause often try the network too, and the log has told them apart.
-            verifier = verifier | (wanted.verifier.refused if is_certain else {})
+            # Tests that ran and failed for another cause often try the network too.
+            if is_certain or tests_could_not_start(exclusion.log):
+                verifier = verifier | wanted.verifier.refused
             solution = solution | wanted.solution.refused
         if not (verifier or solution or is_certain):
             return exclusion
-        return exclusion.reworded(f"{exclusion.detail} {self._advice(verifier, solution)}", "network")
+        if verifier and solution and tests_could_not_start(exclusion.log):
+            # No solution passes while the verifier lacks its tools, and this one may do without its own wish.
+            hosts = ", ".join(sorted(solution)[:_MOST_HOSTS_SHOWN])
+            advice = f"{self._advice(verifier, {})} If it still fails, the solution may need {hosts}."
+        else:
+            advice = self._advice(verifier, solution)
+        return exclusion.reworded(f"{exclusion.detail} {advice}", "network")
+
+    def forget_failed_tries(self) -> None:
+        """Have the next try ask anew. A run that went wrong by chance may not have reached every download."""
+        self._entry("wanted").unlink(missing_ok=True)
+        if not self._recording.passed:
+            self._entry("record").unlink(missing_ok=True)
+
+    def _verifiers_responder(self) -> Responder | None:
+        if self._recorders.verifier:
+            return self._recorders.verifier
+        return Replay(self._recording.verifier, self._bodies) if self._for_verifier else None
+
+    def _solutions_responder(self) -> Responder | None:
+        if not self._for_solution:
+            return self._recorders.solution
+        first = self._recorders.solution or Replay(self._recording.solution, self._bodies)
+        return ReplayFirst(first, Upstream(self._for_solution, may_write=True))
 
     @property
     def _has_script(self) -> bool:
@@ -132,11 +176,13 @@ class Downloads:
     def _bodies(self) -> Path:
         return self._cache / "downloads"
 
-    def _cached(self, kind: str, make: Callable[[], _Recording]) -> _Recording:
+    def _entry(self, kind: str) -> Path:
         states = self._grader.base.identity, self._grader.initial.identity
         name = digest(kind, self._key, states, self._for_verifier, self._for_solution)
-        entry = self._cache / "records" / f"{name}.json"
-        cached(entry, lambda path: path.write_bytes(make().model_dump_json().encode()))
+        return self._cache / "records" / f"{name}.json"
+
+    def _cached(self, kind: str, make: Callable[[], _Recording]) -> _Recording:
+        entry = cached(self._entry(kind), lambda path: path.write_bytes(make().model_dump_json().encode()))
         return _Recording.model_validate_json(entry.read_bytes())
 
     @phase("recording downloads")

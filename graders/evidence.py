@@ -132,9 +132,13 @@ def network_line(log: str, failures: Sequence[str]) -> str | None:
 
 def failed_download(log: str) -> str | None:
     """A line showing that a download failed, if the tests then never ran or lacked a tool."""
-    parsed = _Log(log)
-    line = _last(_OFFLINE, parsed.rest)
-    return _short(line) if line and (not parsed.reports or _shows(_NO_TOOL, log, ())) else None
+    line = _last(_OFFLINE, _Log(log).rest)
+    return _short(line) if line and tests_could_not_start(log) else None
+
+
+def tests_could_not_start(log: str) -> bool:
+    """Does the log report on no test at all, or show that a program or a module was missing?"""
+    return not _Log(log).reports or _shows(_NO_TOOL, log, ())
 
 
 def telling_line(log: str, failures: Sequence[str]) -> str | None:
@@ -148,6 +152,11 @@ def telling_line(log: str, failures: Sequence[str]) -> str | None:
 def quoting(message: str, log: str, failures: Sequence[str]) -> str:
     line = telling_line(log, failures)
     return f"{message} Log: {line}" if line else message
+
+
+def without_quotation(message: str) -> str:
+    """The message as it was before `quoting`."""
+    return message.partition(" Log: ")[0]
 
 
 def _shows(pattern: re.Pattern[str], log: str, failures: Sequence[str]) -> bool:

@@ -82,22 +82,31 @@ class Grader(ABC):
         """Changes with anything that could change a verdict."""
         return digest(self._key, self.initial.identity, self.timeout, self._has_fixed_timeout, code_digest())
 
-    def validate(self, cache: Path, repeats: int, limits: SandboxSettings) -> None:
-        """Raises Ungradable, or sets `reference`. With no `repeats`, only the verifier is checked."""
+    def validate(
+        self, cache: Path, repeats: int, limits: SandboxSettings, *, is_pulled: bool = False
+    ) -> None:
+        """Raises Ungradable, or sets `reference`. With no `repeats`, only the verifier is checked.
+
+        An environment that is built anew keeps its identity and may hold later packages, so it is validated
+        again. One that `is_pulled` as a ready image is the same each time.
+        """
         caps = (limits.max_memory_mb, limits.max_disk_mb, limits.max_processes)
+        states = () if is_pulled else (self.base, self.initial)
+        builds = [layer for state in states for layer, _ in state.stored_layers()]
         with self._validating:
             self.downloads.load_or_record(cache, limits)
             try:
                 if repeats:
-                    name = digest(self.identity, repeats, caps, self.downloads.identity)
-                    self.reference = validated_reference(
-                        self, cache / "validations" / f"{name}.json", repeats
-                    )
+                    name = digest(self.identity, builds, repeats, caps, self.downloads.policy)
+                    self.reference = validated_reference(self, repeats, cache, name, self.downloads.identity)
                 else:
                     self.downloads.require_tools()
                     self.check_verifier()
             except Ungradable as exclusion:
-                raise self.downloads.explained(exclusion) from None
+                explained = self.downloads.explained(exclusion)
+                if not explained.settled:
+                    self.downloads.forget_failed_tries()
+                raise explained from None
 
     def grade_state(self, state: Snapshot) -> Graded:
         return self._grade(Candidate(self.initial, state))

@@ -2,61 +2,71 @@
 
 from pathlib import Path
 
-from probe_resume.graders.evidence import may_be_disturbed, network_line, quoting
+from probe_resume.graders.evidence import may_be_disturbed, network_line, quoting, was_stopped
+from probe_resume.graders.exclusions import note_exclusion, read_exclusion
 from probe_resume.graders.interface import Graded, RunsTests
 from probe_resume.graders.judge import some
 from probe_resume.pipeline.core.cache import cached
-from probe_resume.pipeline.core.errors import ExclusionReason, Ungradable
-from probe_resume.pipeline.core.plain import Plain
+from probe_resume.pipeline.core.errors import Ungradable
+from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import Grade
-from probe_resume.pipeline.core.text import storable
 
 
-class _Validation(Plain):
-    """A cache entry: the reference's grade, or else the exclusion."""
+def validated_reference(grader: RunsTests, repeats: int, cache: Path, name: str, record: str) -> Grade:
+    """The reference's grade, to which candidates are held. Raises Ungradable where the task is excluded.
 
-    reference: Grade | None = None
-    reason: ExclusionReason = "invalid_task"
-    detail: str = ""
-    log: str = ""
+    `name` stands in the cache for the task as it is built and limited, and `record` for its downloads. An
+    exclusion is noted without the record, since each try makes that anew.
+    """
+    folder = cache / "validations"
+    noted_at = folder / f"{digest(name, 'exclusion')}.json"
+
+    def validate(entry: Path) -> None:
+        earlier = read_exclusion(noted_at)
+        if earlier and earlier.is_settled:
+            raise earlier.from_cache()
+        # Or else a task that really is flaky would soon get in by luck.
+        runs = 2 * repeats if earlier and earlier.reason == "flaky" else repeats
+        try:
+            reference = _validate(grader, runs)
+        except Ungradable as exclusion:
+            if exclusion.settled:  # the key is broken, so nothing ran
+                raise
+            raise note_exclusion(exclusion, noted_at) from None
+        entry.write_bytes(reference.model_dump_json().encode())
+        noted_at.unlink(missing_ok=True)
+
+    entry = cached(folder / f"{digest(name, record)}.json", validate)
+    return Grade.model_validate_json(entry.read_bytes())
 
 
-def validated_reference(grader: RunsTests, entry: Path, repeats: int) -> Grade:
-    """What candidates are held to, cached at `entry`. Raises Ungradable where the task is excluded."""
-    cached(entry, lambda path: path.write_bytes(_validate(grader, repeats).model_dump_json().encode()))
-    found = _Validation.model_validate_json(entry.read_bytes())
-    if found.reference is None:
-        raise Ungradable(found.reason, found.detail, found.log)
-    return found.reference
-
-
-def _validate(grader: RunsTests, repeats: int) -> _Validation:
-    """Raises, and so caches nothing, unless the tests ran undisturbed to their end."""
+def _validate(grader: RunsTests, repeats: int) -> Grade:
     runs: list[Graded] = []
     for _ in range(repeats):
         runs.append(grader.retry_if_disturbed(grader.run_reference))
-        if may_be_disturbed(runs[-1].grade, runs[-1].log):
-            raise _failing(runs)
-    reference = _common([run.grade for run in runs])
+        if may_be_disturbed(runs[-1].grade, runs[-1].log):  # even its second try
+            break
     if not all(run.grade.resolved for run in runs):
-        problem: Ungradable | None = _failing(runs)
-    else:
-        problem = _unsteady(runs) or _passing(grader.grade_unpatched(reference), reference, runs[0].log)
-    if problem:
-        return _Validation(reason=problem.reason, detail=storable(problem.detail), log=storable(problem.log))
-    return _Validation(reference=reference)
+        raise _failing(runs)
+    reference = _common([run.grade for run in runs])
+    if problem := _unsteady(runs) or _passing(grader.grade_unpatched(reference), reference, runs[0].log):
+        raise problem
+    return reference
 
 
 def _failing(runs: list[Graded]) -> Ungradable:
     failed = [run for run in runs if not run.grade.resolved]
     grade, log = failed[-1].grade, failed[-1].log
     what = some(list(grade.failures)) if grade.reason == "tests_failed" and grade.failures else grade.detail
+    if len(failed) == len(runs) and (line := network_line(log, grade.failures)):
+        detail = f"With the reference, the tests fail for want of a network: {what} Log: {line}"
+        return Ungradable("network", detail, log)
+    if was_stopped(grade, log):
+        detail = f"With the reference, the tests were stopped by a kill, a cap or a time limit: {what}"
+        return Ungradable("reference_fails", quoting(detail, log, grade.failures), log)
     if len(failed) < len(runs):
         detail = f"The reference patch fails {len(failed)} of {len(runs)} runs: {what}"
         return Ungradable("flaky", quoting(detail, log, grade.failures), log)
-    if line := network_line(log, grade.failures):
-        detail = f"The reference patch fails for want of a network: {what} Log: {line}"
-        return Ungradable("network", detail, log)
     detail = f"The reference patch fails: {what}"
     return Ungradable("reference_fails", quoting(detail, log, grade.failures), log)
 

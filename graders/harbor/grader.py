@@ -161,20 +161,25 @@ class HarborGrader(ResettingGrader):
             return sandbox.snapshot()
 
     def _passes_without_a_fork(self) -> bool:
-        with self._solved(self._verifier_files) as (sandbox, _):
+        with self._solved(self._verifier_files, for_verifier=True) as (sandbox, _):
             tests = self.tests()
             done = sandbox.shell.run(tests.script.text(""), tests.timeout)
             return not done.timed_out and _rewarded(sandbox, done.exit_code, "").grade.resolved
 
     @contextmanager
-    def _solved(self, more: Files) -> Iterator[tuple[Sandbox, str]]:
-        """A sandbox in which the solution has run, and what it printed. Its exit status is ignored."""
+    def _solved(self, more: Files, *, for_verifier: bool = False) -> Iterator[tuple[Sandbox, str]]:
+        """A sandbox in which the solution has run, and what it printed. Its exit status is ignored.
+
+        One that is `for_verifier` has the verifier's network from then on.
+        """
         files = stack(more, _folder("/solution", self._harbor.solution) | {_SOLUTION_LOG: Entry()})
         variables = {"DEBIAN_FRONTEND": "noninteractive"} | self._harbor.solution_env
         with self.initial.fork(files) as sandbox:
-            self.downloads.connect_solution(sandbox)
+            hand_over = self.downloads.connect_solution(sandbox)
             done = sandbox.shell.run(_command("/solution/solve.sh", variables, _SOLUTION_LOG), self.timeout)
             stopped = f"error: solve.sh took over {self.timeout:g} seconds.\n" if done.timed_out else ""
+            if for_verifier:
+                hand_over()
             yield sandbox, _log(sandbox, _SOLUTION_LOG) + stopped
 
     def _written(self, solved: Candidate) -> Files:

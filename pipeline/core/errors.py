@@ -33,7 +33,8 @@ class Ungradable(Exception):
         self.reason: ExclusionReason = reason
         self.detail = detail
         self.log = log  # the whole log that shows it
-        self.settled = not log if settled is None else settled  # with no log, nothing ran
+        nothing_ran = reason == "invalid_task" and not log
+        self.settled = nothing_ran if settled is None else settled
         self.from_cache = from_cache  # earlier commands found it, and this one ran no test
 
     def reworded(self, detail: str, reason: ExclusionReason | None = None) -> "Ungradable":

@@ -61,7 +61,7 @@ class PreparedTask(Resource):
                     return grader
 
                 def validate(initial: Snapshot) -> None:  # even with --no-validate, once files were removed
-                    grader_of(initial).validate(self.cache, self._grading.repeats, self._limits)
+                    self._validate(grader_of(initial), self._grading.repeats)
 
                 initial, removed = without_leaks(self._loaded, states.initial, backend, validate, self.cache)
                 self.initial, self.backend = self._held.enter_context(initial), backend.name
@@ -79,13 +79,16 @@ class PreparedTask(Resource):
         with self._step("validating"):
             if not self._validated:
                 repeats = 0 if self._grading.no_validate else self._grading.repeats
-                self.grader.validate(self.cache, repeats, self._limits)
+                self._validate(self.grader, repeats)
                 if repeats:
                     self.unstated = self.grader.unstated(self._loaded.task.statement)
                 self._validated = True
 
     def close(self) -> None:
         self._held.close()
+
+    def _validate(self, grader: Grader, repeats: int) -> None:
+        grader.validate(self.cache, repeats, self._limits, is_pulled=self._loaded.is_pulled)
 
     @contextmanager
     def _step(self, name: str) -> Iterator[None]:

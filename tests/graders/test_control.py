@@ -120,7 +120,8 @@ def test_a_plain_failure_gets_no_second_chance(gate, grader_of):
 
 def test_kills_during_validation_leave_no_exclusion_in_the_cache(gate, grader_of, tmp_path):
     grader = grader_of(unittest_key(gate.test))
-    assert gate.run(lambda: exclusion(grader, tmp_path), kill, kill).reason == "reference_fails"
+    killed = gate.run(lambda: exclusion(grader, tmp_path), kill, kill)
+    assert (killed.reason, killed.settled) == ("reference_fails", False)
     assert gate.run(lambda: exclusion(grader, tmp_path, 1), kill) is None
 
 

@@ -84,6 +84,37 @@ def test_a_reference_solution_downloads_only_with_the_tasks_network(validated, s
     assert grader.grade_reference().grade.resolved
 
 
+@pytest.mark.parametrize(
+    "solve",
+    [
+        f"{MEND}; sleep 600 >/dev/null 2>&1 &",  # so the verifier is tried in the solution's own sandbox too
+        f"curl -s https://fixes.example/optional; {MEND}",
+    ],
+)
+@pytest.mark.parametrize("test", [CHECKS, CHECKS.replace("-fsS", "-fs")], ids=["loud", "silent"])
+def test_a_verifiers_download_is_not_blamed_on_the_solution(test, solve, validated):
+    detail = exclusion(validated, test=test, solve=solve)
+    assert "The verifier wanted tools.example. Try --network verifier." in detail
+    assert "solution wanted" not in detail
+
+
+def test_a_verifier_that_downloads_and_needs_a_service_is_sent_to_the_live_backend(validated, site):
+    solve = f"{MEND}; sleep 600 >/dev/null 2>&1 &"
+    test = CHECKS.replace("| bash", "| bash && pgrep -x sleep")
+    with pytest.raises(Ungradable, match="Use --backend live"):
+        validated(test, solve, network="verifier", **site.flags("tools.example"))
+
+
+def test_downloads_are_recorded_again_after_a_try_that_failed_by_chance(validated, site):
+    test = "echo 0 >/logs/verifier/reward.txt\n"
+    test += f"curl -fsS https://tools.example/extra | grep -q calm || exit\n{CHECKS}"
+    options = {"network": "verifier"} | site.flags("tools.example")
+    with pytest.raises(Ungradable):
+        validated(test, **options)
+    site.pages["/tools.example/extra"] = b"calm"
+    assert validated(test, **options).reference.resolved
+
+
 def test_a_candidate_gets_the_record_of_the_reference_and_the_start_and_nothing_else(validated, site):
     test = "[ -e wish ] && { curl -fsS $(cat wish) || exit; }\n"
     test += f"[ -e installed ] || curl -fsS https://tools.example/extra || exit\n{CHECKS}"
