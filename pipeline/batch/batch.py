@@ -2,24 +2,25 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from probe_resume.pipeline.batch.budget import BatchBudget
 from probe_resume.pipeline.batch.executor import follow, run_trials
 from probe_resume.pipeline.batch.options import BatchOptions
-from probe_resume.pipeline.batch.outdated import stored_results, with_regrading
+from probe_resume.pipeline.batch.outdated import Regrading, plan_regrading
+from probe_resume.pipeline.batch.predictions import record_missing
 from probe_resume.pipeline.batch.progress import Progress
 from probe_resume.pipeline.batch.survey import Plan, plan_of, require_graders
 from probe_resume.pipeline.core.errors import BatchStopped, InputError
 from probe_resume.pipeline.core.paths import user_path
-from probe_resume.pipeline.core.records import NO_PREDICTION, Outcome, Result
+from probe_resume.pipeline.core.records import Outcome, Result
 from probe_resume.pipeline.runs.folder import RunFolder
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.runs.results import RESULTS, read_results
-from probe_resume.pipeline.trial.plan import Trial, tasks_of
+from probe_resume.pipeline.trial.plan import Trial, tasks_of, tiers_of
 from probe_resume.pipeline.trial.prepare import PreparedTasks
 
 _log = logging.getLogger(__name__)
@@ -38,90 +39,118 @@ class Batch:
     plan: Plan | None = None  # with `dry_run`, which leaves the folder as it is
 
 
-def carry_out(
-    folder: RunFolder,
-    manifest: RunManifest,
-    trials: Sequence[Trial],
-    options: BatchOptions,
-    missing: Sequence[Result] = (),
-    cap: float | None = None,
-    only_predicted: bool = False,
-) -> Batch:
-    """`manifest` is the folder's from now on. `missing` are the results of tasks with no prediction."""
-    try:
-        has_new_grader = (old := folder.manifest()) is not None and not old.has_grader_of(manifest)
-        stored = stored_results(folder, has_new_grader)
-        unfinished = [trial for trial in trials if trial.key not in stored.final]
-        pending, regraded = with_regrading(unfinished, stored, folder, manifest, options)
-        again = {trial.key for trial in pending}
-        # An earlier file gave these a patch, which our fault kept from being graded.
-        errors = {key for key, each in stored.to_repeat.items() if each.outcome == "error"}
-        missing = [each for each in missing if each.key not in errors]
-        known = {
-            each.key: each
-            for each in (regraded if only_predicted else (*missing, *regraded))
-            if each.key not in again and each.key not in stored.final
-        }
-        if only_predicted:  # an earlier command, without the flag, may have counted them
-            counted = {key for key, each in stored.to_repeat.items() if each.reason == NO_PREDICTION}
-            again |= counted.intersection(each.key for each in missing)
+@dataclass(frozen=True)
+class Work:
+    """What a command asks for."""
 
-        # The checks come first, so that a command that is refused leaves the results in place.
-        if not options.scheduler:  # on a cluster, the workers grade
-            require_graders(tasks_of(pending))
-            if has_new_grader:
-                _open_a_backend(pending, options)
-        if first := next((trial for trial in pending if trial.calls_models), None):
-            _check_agents(first, manifest.source, folder.path, options, capped=cap is not None)
+    trials: Sequence[Trial] = ()
+    missing: Sequence[Result] = ()  # of the tasks with no prediction
+    only_predicted: bool = False
+    cap: float | None = None  # in dollars
+
+
+def carry_out(folder: RunFolder, manifest: RunManifest, work: Work, options: BatchOptions) -> Batch:
+    """Regrade what an earlier grader scored, and then run the trials that are left.
+
+    `manifest` is the folder's from now on.
+    """
+    with _as_input_errors(folder.path):
+        regrading = plan_regrading(folder, manifest, work.trials, options)
+        pending = _pending(work.trials, folder, regrading)
+        # The checks come first, so that a command that is refused leaves the folder as it was.
+        _check_grading([*regrading.trials, *pending], regrading, options)
+        _check_agents(pending, manifest.source, folder.path, options, capped=work.cap is not None)
+
         folder.upgrade()
-        if trials and trials[0].agents:
-            folder.keep_prompts(trials[0].agents.templates)
-
-        if has_new_grader:
-            folder.set_results_aside()
-        tiers = {each.task.instance_id: each.task.tier for each in tasks_of(trials)}
-        folder.begin(manifest, again | known.keys(), tiers)
-        for result in known.values():
+        if work.trials and (agents := work.trials[0].agents):
+            folder.keep_prompts(agents.templates)
+        regrading.set_results_aside(folder)
+        folder.begin(manifest, tiers_of(work.trials))
+        for result in regrading.results:
             folder.record(result)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder.path}: {error.strerror}.") from None
-    except BatchStopped as stop:
-        raise InputError(str(stop)) from None
+        record_missing(folder, work.missing, work.only_predicted)
 
-    budget = BatchBudget(folder.path, cap)
-    outcomes = Counter(result.outcome for result in folder.results())
-    label = "Scripted" if manifest.scripted else "Trials"
-    progress = Progress(label, [trial.key for trial in pending], outcomes, budget, folder.path)
-    if to_regrade := sum(trial.earlier is not None for trial in pending):
-        _log.warning("Trials to grade again with today's grader, which calls no model: %d.", to_regrade)
-    if pending:
-        # Tasks that failed before go last, so that they cannot stop the batch before the others get a turn.
-        failed = {instance_id for instance_id, _, _ in stored.to_repeat}
-        results = run_trials(pending, failed, folder, manifest.run_id, options, budget)
-        follow(results, budget, progress, folder.record)
-    elif not options.scheduler:
+    runner = _Runner(folder, manifest, options, BatchBudget(folder.path, work.cap))
+    left = runner.regrade(regrading)
+    left += runner.run(pending)
+    if not (pending or regrading.trials or options.scheduler):
         # A command may have been killed after its last trial. Opening its backend sweeps up after it.
         with suppress(InputError):
-            _open_a_backend(trials, options)
-    stopped = budget.stopped if progress.pending else None
+            _open_a_backend(work.trials, options)
     return Batch(
-        folder.path, outcomes, progress.pending, stopped, budget.spent.cost_usd, bool(to_regrade or regraded)
+        folder.path,
+        outcomes=Counter(result.outcome for result in folder.results()),
+        pending=left,
+        stopped=runner.budget.stopped if left else None,
+        spent_usd=runner.budget.spent.cost_usd,
+        regraded=bool(regrading.trials or regrading.results),
     )
 
 
-def dry_run(out: Path, trials: Sequence[Trial], options: BatchOptions, cap: float | None) -> Batch:
+@dataclass(frozen=True)
+class _Runner:
+    """Runs trials and records their results. Each method returns how many a stop has left unfinished."""
+
+    folder: RunFolder
+    manifest: RunManifest
+    options: BatchOptions
+    budget: BatchBudget
+
+    def regrade(self, regrading: Regrading) -> int:
+        if not (trials := regrading.trials):
+            return 0
+        _log.warning("Trials to grade again with today's grader, which calls no model: %d.", len(trials))
+        return self._follow("Regraded", trials, regrading.failed_before)
+
+    def run(self, trials: Sequence[Trial]) -> int:
+        if not trials or self.budget.stopped:
+            return len(trials)
+        # Tasks that failed before go last, so that they cannot stop the batch before the others get a turn.
+        failed = {result.instance_id for result in self.folder.results() if not result.is_final}
+        with _as_input_errors(self.folder.path):
+            self.folder.drop_results({trial.key for trial in trials})
+        return self._follow("Scripted" if self.manifest.scripted else "Trials", trials, failed)
+
+    def _follow(self, label: str, trials: Sequence[Trial], last: Collection[str]) -> int:
+        folder = self.folder
+        outcomes = Counter(result.outcome for result in folder.results())
+        progress = Progress(label, [trial.key for trial in trials], outcomes, self.budget, folder.path)
+        results = run_trials(trials, last, folder, self.manifest.run_id, self.options, self.budget)
+        follow(results, self.budget, progress, folder.record)
+        return progress.pending
+
+
+def _pending(trials: Sequence[Trial], folder: RunFolder, regrading: Regrading) -> list[Trial]:
+    """The trials that neither have a result that stands, nor will get one from the regrading."""
+    final = {result.key for result in folder.results() if result.is_final}
+    done = (final - regrading.set_aside) | regrading.covered
+    return [trial for trial in trials if trial.key not in done]
+
+
+@contextmanager
+def _as_input_errors(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}.") from None
+    except BatchStopped as stop:
+        raise InputError(str(stop)) from None
+
+
+def dry_run(out: Path, work: Work, options: BatchOptions) -> Batch:
     """What `carry_out` would need."""
+    trials = work.trials
     results = list(read_results(out)) if (out / RESULTS).is_file() else []
     finished = {result.key for result in results if result.is_final}
     pending = [trial for trial in trials if trial.key not in finished]
     tasks = tasks_of(pending)
     plan = Plan(len(tasks)) if options.scheduler else plan_of(tasks, options.sandbox)
     missing = plan.missing
-    if not options.scheduler and (agents := next((x.agents for x in pending if x.calls_models), None)):
+    if not options.scheduler and pending and (agents := pending[0].agents):
         from probe_resume.pipeline.trial.agents import check_models
 
         try:
-            check_models(agents, cap is not None)
+            check_models(agents, work.cap is not None)
         except InputError as problem:
             missing = missing | {str(problem): []}
     plan = replace(
@@ -140,14 +169,25 @@ def _open_a_backend(trials: Sequence[Trial], options: BatchOptions) -> None:
         tasks.require_a_backend(tasks_of(trials))
 
 
-def _check_agents(trial: Trial, source: str, out: Path, options: BatchOptions, capped: bool) -> None:
+def _check_grading(trials: Sequence[Trial], regrading: Regrading, options: BatchOptions) -> None:
+    if options.scheduler:  # on a cluster, the workers grade
+        return
+    require_graders(tasks_of(trials))
+    if regrading.has_new_grader:
+        _open_a_backend(trials, options)
+
+
+def _check_agents(
+    trials: Sequence[Trial], source: str, out: Path, options: BatchOptions, capped: bool
+) -> None:
     """So that what is wrong is one message, rather than each trial's error."""
+    if not (trials and (agents := trials[0].agents)):
+        return
     # Imported here, since grading a patch needs no model.
     from probe_resume.pipeline.agents.actors.choose import prepare_agent
     from probe_resume.pipeline.trial.agents import check_models
 
-    assert trial.agents
     if not options.scheduler:  # on a cluster, the workers ask
-        check_models(trial.agents, capped)
+        check_models(agents, capped)
     private = {"TASKS": user_path(source), "--out": out}
-    prepare_agent(trial.agents.agent, options.cache, private, trial.agents.models.values())
+    prepare_agent(agents.agent, options.cache, private, agents.models.values())

@@ -8,7 +8,7 @@ from typing import Any
 from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.graders.grader import code_digest
 from probe_resume.pipeline.agents.settings import DEFAULT_TIME_LIMIT, REVIEW, AgentSettings
-from probe_resume.pipeline.batch.batch import Batch, carry_out, dry_run
+from probe_resume.pipeline.batch.batch import Batch, Work, carry_out, dry_run
 from probe_resume.pipeline.batch.gradable import write_gradable
 from probe_resume.pipeline.batch.loading import keep_out_of_sandboxes
 from probe_resume.pipeline.batch.options import BatchOptions, GradeOptions, ReviewOptions, RunOptions
@@ -16,7 +16,6 @@ from probe_resume.pipeline.batch.predictions import patch_hashes, plan_predictio
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.plain import digest
-from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.runs.folder import GRADABLE_TASKS, RunFolder
 from probe_resume.pipeline.runs.manifest import MANIFEST, Command, RunManifest, read_run_manifest
 from probe_resume.pipeline.runs.prompts import PROMPTS, SUFFIX, prompts_digest, stored_prompts
@@ -27,6 +26,7 @@ from probe_resume.pipeline.tasks.load import load_tasks
 from probe_resume.pipeline.tasks.loaded import LoadedTask
 from probe_resume.pipeline.tasks.manifest import read_manifest, refuse_circular
 from probe_resume.pipeline.tasks.sources import pinned_source
+from probe_resume.pipeline.trial.jobs import Solve, Validate
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import GOLD, Trial, tasks_of
 
@@ -42,19 +42,19 @@ def run(source: str, out: Path, options: RunOptions, *, scripted: bool = False) 
     options, agents = _agents(options, tasks, out)
     grading = options.part(GradingOptions)
     trials = [
-        Trial(loaded, grading, agents.actor_model.name, number, agents, scripted=scripted)
+        Trial(loaded, grading, agents.actor_model.name, number, Solve(agents, scripted))
         for loaded in tasks
         for number in range(options.trials)
     ]
     manifest = _manifest("run", source, tasks, out, options, scripted=scripted, **_about(agents, out))
-    return _start(manifest, trials, out, options, cap=options.max_cost)
+    return _start(manifest, Work(trials, cap=options.max_cost), out, options)
 
 
 def grade(source: str, predictions: str, out: Path, options: GradeOptions) -> Batch:
     source, tasks = _load(source, options, out)
     trials, missing = plan_predictions(tasks, predictions, options)
     manifest = _manifest("grade", source, tasks_of(trials), out, options, patches=patch_hashes(trials))
-    return _start(manifest, trials, out, options, missing, only_predicted=options.only_predicted)
+    return _start(manifest, Work(trials, missing, options.only_predicted), out, options)
 
 
 def review(source: str, predictions: str, out: Path, given: ReviewOptions) -> Batch:
@@ -69,7 +69,7 @@ def review(source: str, predictions: str, out: Path, given: ReviewOptions) -> Ba
     manifest = _manifest(
         "review", source, tasks_of(once), out, options, patches=patches, **_about(agents, out)
     )
-    return _start(manifest, trials, out, options, missing, options.max_cost, given.only_predicted)
+    return _start(manifest, Work(trials, missing, given.only_predicted, options.max_cost), out, options)
 
 
 def validate(source: str, out: Path, options: BatchOptions) -> Batch:
@@ -79,8 +79,8 @@ def validate(source: str, out: Path, options: BatchOptions) -> Batch:
         raise InputError(f"{source} would be overwritten by the gradable tasks. Choose another --out.")
     source, tasks = _load(source, options, out)
     grading = options.part(GradingOptions)
-    trials = [Trial(loaded, grading, GOLD, validate_only=True) for loaded in tasks]
-    batch = _start(_manifest("validate", source, tasks, out, options), trials, out, options)
+    trials = [Trial(loaded, grading, GOLD, job=Validate()) for loaded in tasks]
+    batch = _start(_manifest("validate", source, tasks, out, options), Work(trials), out, options)
     if not (batch.stopped or batch.plan):
         write_gradable(source, tasks, options, out)
     return batch
@@ -182,21 +182,13 @@ def _manifest(
     )
 
 
-def _start(
-    manifest: RunManifest,
-    trials: Sequence[Trial],
-    out: Path,
-    options: BatchOptions,
-    missing: Sequence[Result] = (),
-    cap: float | None = None,
-    only_predicted: bool = False,
-) -> Batch:
-    keep_out_of_sandboxes(tasks_of(trials), {"--out": out, "The cache": options.cache})
+def _start(manifest: RunManifest, work: Work, out: Path, options: BatchOptions) -> Batch:
+    keep_out_of_sandboxes(tasks_of(work.trials), {"--out": out, "The cache": options.cache})
     if options.tiers:
         tiers = read_manifest(user_path(options.tiers))
-        refuse_circular(tiers, out / RESULTS, {trial.model for trial in trials})
+        refuse_circular(tiers, out / RESULTS, {trial.model for trial in work.trials})
     if options.dry_run:
-        return dry_run(out, trials, options, cap)
+        return dry_run(out, work, options)
     with RunFolder(out) as folder:
         manifest = folder.reconcile(manifest, type(options)().to_store("binding"))
-        return carry_out(folder, manifest, trials, options, missing, cap, only_predicted)
+        return carry_out(folder, manifest, work, options)

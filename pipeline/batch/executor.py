@@ -13,7 +13,7 @@ from probe_resume.pipeline.batch.progress import Progress
 from probe_resume.pipeline.batch.schedule import Schedule, trial_order
 from probe_resume.pipeline.batch.survey import Survey, announce
 from probe_resume.pipeline.core.errors import BatchStopped, InputError
-from probe_resume.pipeline.core.records import Result
+from probe_resume.pipeline.core.records import NOT_REGRADED, Result
 from probe_resume.pipeline.core.text import brief
 from probe_resume.pipeline.core.threads import on_threads
 from probe_resume.pipeline.runs.folder import RunFolder
@@ -109,7 +109,7 @@ def _run_on_threads(
 
     def get_ready(trial: Trial) -> None:
         """While the models think. What goes wrong here goes wrong again in the trial, which records it."""
-        if trial.calls_models:
+        if trial.agents:
             with (
                 suppress(Exception),
                 interruptible(check_wanted),
@@ -140,9 +140,9 @@ class _Errors:
         self._tasks_needed = min(2, tasks)
 
     def check(self, result: Result) -> None:
-        if result.outcome in ("resolved", "unresolved"):
+        if result.is_scored:
             self._in_a_row, self._tasks_needed = [], ERRORS_IN_A_ROW
-        if result.outcome != "error":
+        if result.outcome != "error" or result.reason == NOT_REGRADED:  # which says nothing of the others
             return
         detail = brief(result.detail or "")
         cause = _VARYING.sub("", detail.replace(result.instance_id, "0"))[:150]

@@ -1,113 +1,156 @@
-"""Plans the grading of what an earlier grader scored, so that a folder holds one grader's verdicts."""
+"""Plans the regrading of what an earlier grader scored, so that a folder holds one grader's verdicts.
+
+A result that awaits regrading is moved to earlier-results.jsonl, and its trial awaits regrading until
+results.jsonl has a final result for it. So the folder alone says what is left after an interruption.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from probe_resume.pipeline.batch.loading import changed_since
 from probe_resume.pipeline.batch.options import BatchOptions, RunOptions
-from probe_resume.pipeline.core.plain import digest
-from probe_resume.pipeline.core.records import Result, TrialKey
-from probe_resume.pipeline.runs.folder import RunFolder, earlier_results
+from probe_resume.pipeline.batch.predictions import patch_hash
+from probe_resume.pipeline.core.records import NO_PREDICTION, Result, TrialKey
+from probe_resume.pipeline.runs.folder import RunFolder, earlier_results, result_to_regrade
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored
 from probe_resume.pipeline.tasks.load import tasks_of_run
+from probe_resume.pipeline.trial.claims import stored_claims
+from probe_resume.pipeline.trial.jobs import (
+    GradePatch,
+    GradeReference,
+    NewJob,
+    Regrade,
+    Review,
+    Solve,
+    Validate,
+)
 from probe_resume.pipeline.trial.options import GradingOptions
-from probe_resume.pipeline.trial.plan import Trial
+from probe_resume.pipeline.trial.plan import Trial, tiers_of
+from probe_resume.pipeline.trial.regrade import not_regraded, without_regrading
 
 
-@dataclass(frozen=True)
-class StoredResults:
-    final: set[TrialKey]  # by today's grader
-    to_repeat: dict[TrialKey, Result]  # errors, and tasks that had no prediction
-    outdated: dict[TrialKey, Result]  # final, but by an earlier grader
+@dataclass
+class Regrading:
+    """What must be done before a folder holds only the verdicts of today's grader."""
+
+    has_new_grader: bool
+    set_aside: set[TrialKey]  # the trials whose present result does not stand
+    failed_before: set[str]  # the ids of the tasks that have an error
+    trials: list[Trial] = field(default_factory=list)  # each with a Regrade job
+    results: list[Result] = field(default_factory=list)  # of the trials that cannot be regraded
+
+    @property
+    def covered(self) -> set[TrialKey]:
+        """The trials that get their result from this regrading."""
+        return {trial.key for trial in self.trials} | {result.key for result in self.results}
+
+    def set_results_aside(self, folder: RunFolder) -> None:
+        """Must come before the manifest names the new grader. A crash in here only means a repeat."""
+        if self.has_new_grader:
+            folder.outdate_grades()
+        folder.set_results_aside(self.set_aside)
 
 
-def stored_results(folder: RunFolder, has_new_grader: bool) -> StoredResults:
-    stored = StoredResults(set(), {}, earlier_results(folder.path))
+def plan_regrading(
+    folder: RunFolder, manifest: RunManifest, chosen: Sequence[Trial], options: BatchOptions
+) -> Regrading:
+    """`manifest` names today's grader, and `chosen` are the command's own trials. Changes nothing."""
+    stored = folder.manifest()
+    has_new_grader = stored is not None and not stored.has_grader_of(manifest)
+    awaiting = _awaiting(folder, manifest, has_new_grader)
+    failed = {result.instance_id for result in folder.results() if result.outcome == "error"}
+    regrading = Regrading(has_new_grader, set(awaiting), failed)
+
+    by_key, tiers = {trial.key: trial for trial in chosen}, tiers_of(chosen)
+    others = []
+    for key, earlier in awaiting.items():
+        earlier = earlier.model_copy(update={"tier": tiers.get(earlier.instance_id, earlier.tier)})
+        if key not in by_key:
+            others.append(earlier)
+        elif earlier.is_scored:  # the command itself tries the others again, and may solve them
+            regrading.trials.append(_regrading_of(by_key[key], earlier, manifest))
+    if others:
+        _add_from_folder(regrading, others, folder, manifest, options)
+    return regrading
+
+
+def _awaiting(folder: RunFolder, manifest: RunManifest, has_new_grader: bool) -> dict[TrialKey, Result]:
+    """The result from which each trial is to be regraded."""
+    awaiting = earlier_results(folder.path)
     for result in folder.results():
-        if not result.is_final:
-            stored.to_repeat[result.key] = result
-        elif has_new_grader:
-            stored.outdated[result.key] = result
+        older = awaiting.pop(result.key, None)
+        if result.reason == NO_PREDICTION or (result.is_final and not has_new_grader):
+            continue
+        if result.outcome == "error":  # it stays where it is, unless grading alone may mend it
+            is_outdated = bool(manifest.regraded_from) and _has_work_to_grade(
+                folder.trial(result.key), manifest
+            )
         else:
-            stored.final.add(result.key)
-            stored.outdated.pop(result.key, None)
-    return stored
+            is_outdated = has_new_grader
+        if older or is_outdated:
+            awaiting[result.key] = result_to_regrade(result, older)
+    return awaiting
 
 
-def with_regrading(
-    pending: Sequence[Trial],
-    stored: StoredResults,
+def _has_work_to_grade(folder: TrialFolder, manifest: RunManifest) -> bool:
+    if manifest.command == "run":
+        return stored_claims(folder) is not None
+    if manifest.command == "review":
+        return folder.loop_record() is not None
+    return True
+
+
+def _add_from_folder(
+    regrading: Regrading,
+    results: Sequence[Result],
     folder: RunFolder,
     manifest: RunManifest,
     options: BatchOptions,
-) -> tuple[list[Trial], list[Result]]:
-    """`pending` with every trial that awaits regrading, and the results of those that cannot have it."""
-    ungraded = {
-        key: result
-        for key, result in stored.to_repeat.items()
-        if manifest.regraded_from and _has_claims(folder.trial(key))
-    }
-    trials = {trial.key: trial for trial in pending}
-    others = [result for key, result in (ungraded | stored.outdated).items() if key not in trials]
-    results = []
-    for each in _stored_trials(others, folder, manifest, options) if others else ():
-        if isinstance(each, Trial):
-            trials[each.key] = each
-        else:
-            results.append(each)
-    for key, result in stored.outdated.items():
-        if key in trials and result.outcome != "excluded":  # one that was excluded may now be solved
-            if trials[key].agents and not folder.trial(key).loop_record():
-                del trials[key]
-                results.append(_with_earlier_grades(result))
-            else:
-                trials[key] = replace(trials[key], earlier=result, regrade_only=True)
-    return list(trials.values()), results
-
-
-def _stored_trials(
-    results: Sequence[Result], folder: RunFolder, manifest: RunManifest, options: BatchOptions
-) -> list[Trial | Result]:
-    """Those that the command did not choose, rebuilt from the manifest and their folders."""
+) -> None:
+    """Add the trials that the command did not choose, made again from the manifest and their folders."""
     ids = {result.instance_id for result in results}
-    tasks = {each.task.instance_id: each for each in tasks_of_run(manifest, ids)}
+    tasks = {loaded.task.instance_id: loaded for loaded in tasks_of_run(manifest, ids)}
     changed = set(changed_since(manifest, tasks.values(), options.cache))
-    agents = RunOptions.of_run(manifest).agent_settings() if manifest.command in ("run", "review") else None
-
-    def rebuilt(result: Result) -> Trial | Result:
-        name, patch_file = result.instance_id, folder.trial(result.key).claim(1).patch
+    jobs, grading = _StoredJobs(manifest), options.part(GradingOptions)
+    for earlier in results:
+        name = earlier.instance_id
         if name in changed or name not in tasks:
             fate = "has changed since the run" if name in tasks else f"is not in {manifest.source}"
-            return _not_regraded(result, f"The task {fate}. Give `regrade` the tasks to use with --tasks.")
-        is_prediction = manifest.patches.get(name, {}).get(result.model, digest(None)) != digest(None)
-        if is_prediction and not is_stored(patch_file):
-            if result.outcome != "excluded":
-                return _with_earlier_grades(result)
-            return _not_regraded(result, "Its patch is not stored. Continue the run to grade it.")
-        return Trial(
-            tasks[name].changed(tier=result.tier, labels=result.labels),
-            options.part(GradingOptions),
-            result.model,
-            result.trial,
-            agents=agents,
-            patch=patch_file.read_bytes() if is_prediction else None,
-            scripted=manifest.scripted,
-            validate_only=manifest.command == "validate",
-            regrade_only=True,
-        )
-
-    return [rebuilt(result) for result in results]
+            why = f"The task {fate}. Give `regrade` the tasks to use with --tasks."
+            regrading.results.append(not_regraded(earlier, why))
+        elif job := jobs.job_of(earlier, folder.trial(earlier.key)):
+            loaded = tasks[name].changed(tier=earlier.tier, labels=earlier.labels)
+            trial = Trial(loaded, grading, earlier.model, earlier.trial, job)
+            regrading.trials.append(_regrading_of(trial, earlier, manifest))
+        else:
+            why = "Its patch is not stored. Continue the run to grade it."
+            regrading.results.append(without_regrading(earlier, why))
 
 
-def _has_claims(folder: TrialFolder) -> bool:
-    return bool(folder.loop_record()) or is_stored(folder.claim(1).patch)
+class _StoredJobs:
+    """Makes the jobs of a stored run again."""
+
+    def __init__(self, manifest: RunManifest) -> None:
+        self._manifest = manifest
+        self._agents = None
+        if manifest.command in ("run", "review"):
+            self._agents = RunOptions.of_run(manifest).agent_settings()
+
+    def job_of(self, result: Result, folder: TrialFolder) -> NewJob | None:
+        """None where the job had a patch, and that is not stored."""
+        manifest, agents = self._manifest, self._agents
+        if manifest.command == "validate":
+            return Validate()
+        if manifest.command == "run" and agents:
+            return Solve(agents, manifest.scripted)
+        if manifest.patches.get(result.instance_id, {}).get(result.model) == patch_hash(GradeReference()):
+            return GradeReference()
+        if not is_stored(file := folder.claim(1).patch):
+            return None
+        return Review(agents, file.read_bytes()) if agents else GradePatch(file.read_bytes())
 
 
-def _with_earlier_grades(result: Result) -> Result:
-    claims = tuple(claim.model_copy(update={"earlier_grade": True}) for claim in result.claims)
-    return result.model_copy(update={"claims": claims})
-
-
-def _not_regraded(result: Result, why: str) -> Result:
-    return result.model_copy(update={"outcome": "error", "reason": "not_regraded", "detail": why})
+def _regrading_of(trial: Trial, earlier: Result, manifest: RunManifest) -> Trial:
+    assert not isinstance(trial.job, Regrade)
+    return replace(trial, job=Regrade(trial.job, earlier, earlier.instance_id in manifest.changed_tasks))

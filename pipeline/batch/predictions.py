@@ -9,7 +9,9 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.paths import user_path
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.core.records import NO_PREDICTION, Result
+from probe_resume.pipeline.runs.folder import RunFolder, earlier_results
 from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.trial.jobs import GradePatch, GradeReference, Job, NewJob, Review
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import GOLD, Trial
 
@@ -28,7 +30,7 @@ def plan_predictions(
     trials, missing, grading = [], [], options.part(GradingOptions)
     for loaded in tasks:
         for model, patches in found.items():
-            trial = Trial(loaded, grading, model, agents=agents, patch=patches.get(loaded.task.instance_id))
+            trial = Trial(loaded, grading, model, job=_job(patches.get(loaded.task.instance_id, b""), agents))
             if loaded.task.instance_id in patches:
                 trials.append(trial)
             else:
@@ -40,8 +42,34 @@ def plan_predictions(
 def patch_hashes(trials: Sequence[Trial]) -> dict[str, dict[str, str]]:
     hashes: dict[str, dict[str, str]] = {}
     for trial in trials:
-        hashes.setdefault(trial.loaded.task.instance_id, {})[trial.model] = digest(trial.patch)
+        hashes.setdefault(trial.loaded.task.instance_id, {})[trial.model] = patch_hash(trial.job)
     return hashes
+
+
+def patch_hash(job: Job) -> str:
+    return digest(job.patch if isinstance(job, GradePatch | Review) else None)
+
+
+def record_missing(folder: RunFolder, missing: Sequence[Result], only_predicted: bool) -> None:
+    """Count the tasks with no prediction as unresolved, or with `only_predicted`, stop counting them."""
+    if not missing:
+        return
+    stored = {result.key: result.reason for result in folder.results()}
+    if only_predicted:
+        folder.drop_results({result.key for result in missing if stored.get(result.key) == NO_PREDICTION})
+        return
+    # An earlier file may have given a task a patch. Its result stands, even if that is an error.
+    known = stored.keys() | earlier_results(folder.path).keys()
+    for result in missing:
+        if result.key not in known:
+            folder.record(result)
+
+
+def _job(patch: bytes | None, agents: AgentSettings | None) -> NewJob:
+    """None stands for the task's own solution."""
+    if patch is None:
+        return GradeReference()
+    return Review(agents, patch) if agents else GradePatch(patch)
 
 
 def _to_review(loaded: LoadedTask) -> bytes:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from probe_resume import __version__
 from probe_resume.graders.grader import code_digest
-from probe_resume.pipeline.batch.batch import Batch, carry_out
+from probe_resume.pipeline.batch.batch import Batch, Work, carry_out
 from probe_resume.pipeline.batch.commands import given_limits, stored_source
 from probe_resume.pipeline.batch.loading import changed_since, find_tasks, keep_out_of_sandboxes
 from probe_resume.pipeline.batch.options import RegradeOptions, RunOptions
@@ -42,6 +42,7 @@ def regrade_run(run: Path, out: Path, given: RegradeOptions) -> Batch:
             "source": stored_source(source),
             "settings": old.settings | {name: binding[name] for name in changes.keys() & binding.keys()},
             "tasks": old.tasks | hashes,
+            "changed_tasks": tuple(sorted({*old.changed_tasks, *changed})),
             "given_limits": given_limits(tasks, options),
         }
     )
@@ -52,4 +53,4 @@ def regrade_run(run: Path, out: Path, given: RegradeOptions) -> Batch:
             raise InputError(f"{out} holds another run. Choose another --out.")
         else:
             manifest = folder.reconcile(manifest, {})
-        return carry_out(folder, manifest, [], options)
+        return carry_out(folder, manifest, Work(), options)

@@ -8,6 +8,8 @@ from probe_resume.pipeline.core.exchanges import StoredExchange
 
 FORMAT = 3
 NO_PREDICTION = "no_prediction"
+NOT_REGRADED = "not_regraded"
+UNCLAIMED = 0  # the number of the state that an actor left with no claim; claims count from 1
 RUN_LOCK = ".probe-resume.lock"  # the first file in a run folder
 
 Outcome = Literal["resolved", "unresolved", "excluded", "error"]
@@ -105,6 +107,8 @@ class Grade(Record):
     unrecorded: tuple[str, ...] = ()  # requests that were refused, since the record of downloads lacks them
     repairs: tuple[str, ...] = ()  # what was mended in the patch so that it applied
     seconds: float = 0.0
+    # Of a claim: its patch held all that the tests could see of its state. None: not recorded.
+    patch_is_whole: bool | None = None
     outdated: bool = False  # an earlier grader gave it
 
 
@@ -156,6 +160,23 @@ class LoopRecord(Record):
     critic_usage: Usage
     paid_twice: Usage = Usage()  # as in its Result
     hosts: tuple[str, ...] = ()
+    left_a_state: bool = False  # the actor made no claim, and what it left has the number UNCLAIMED
+    left_processes: tuple[str, ...] = ()  # that state's lost processes
+
+    @property
+    def submitted_number(self) -> int:
+        """The number of the claim that counts."""
+        return len(self.claims) if self.submitted is None else self.submitted + 1
+
+    @property
+    def state_numbers(self) -> list[int]:
+        """The numbers of the states that the loop left: the submitted claim's first, the others in order."""
+        if self.left_a_state:
+            return [UNCLAIMED]
+        return sorted(range(1, len(self.claims) + 1), key=lambda number: number != self.submitted_number)
+
+    def processes_lost_from(self, number: int) -> tuple[str, ...]:
+        return self.left_processes if number == UNCLAIMED else self.lost_processes[number - 1]
 
 
 class Result(Record):
@@ -173,7 +194,12 @@ class Result(Record):
     claims: tuple[ClaimResult, ...] = ()  # a graded prediction is one claim with no verdict
 
     detail: str | None = None  # the reason in words, with its evidence
+    provisional: bool = False  # an exclusion that a bad moment may have caused, so it is checked again
+    from_cache: bool = False  # an exclusion that earlier commands found
     submitted: int | None = None  # index into claims; None: the last
+    # As in the submitted claim's Grade. With no claim, they are of the state that the actor left.
+    verifier_passed: bool | None = None
+    reward: float | None = None
     patch_resolved: bool | None = None  # the submitted patch alone, on a fresh initial fork
     passes_without_reset: bool = False  # as in the submitted claim's Grade
     unrecorded: tuple[str, ...] = ()  # as in the grades of all its claims
@@ -199,6 +225,10 @@ class Result(Record):
         return self.instance_id, self.model, self.trial
 
     @property
+    def is_scored(self) -> bool:
+        return self.outcome in ("resolved", "unresolved")
+
+    @property
     def is_final(self) -> bool:
-        """An error is tried again, and a missing prediction may still come."""
-        return self.outcome != "error" and self.reason != NO_PREDICTION
+        """Whether a continued run leaves this trial alone. A missing prediction, for one, may still come."""
+        return not (self.outcome == "error" or self.provisional or self.reason == NO_PREDICTION)

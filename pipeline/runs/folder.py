@@ -129,6 +129,7 @@ class RunFolder:
         for parent, _, _ in os.walk(self.path / TRIALS):  # an archived run may be read-only
             os.chmod(parent, os.stat(parent).st_mode | 0o700)
         upgrade_copy(self.path, run)
+        self._mend_last_line()
         self._store(manifest)
         copying.unlink()
 
@@ -136,23 +137,32 @@ class RunFolder:
         """Bring the folder to today's format, before anything is written to it."""
         upgrade_folder(self.path)
 
-    def set_results_aside(self) -> None:
-        """Before another grader's results arrive. A crash in here is mended by doing it again."""
-        self._mend_last_line()
+    def outdate_grades(self) -> None:
+        """Mark every stored grade as an earlier grader's."""
         for trial in trial_folders(self.path):
             trial.outdate_grades()
-        earlier = {result.key: line for result, line in _with_lines(self.path / EARLIER_RESULTS)}
-        kept = []
-        for result, line in _with_lines(self._results):
-            if result.is_final:
-                earlier[result.key] = line
-            else:
-                kept.append(line)
-        write_whole(self.path / EARLIER_RESULTS, b"".join(earlier.values()), durable=True)
-        write_whole(self._results, b"".join(kept), durable=True)
 
-    def begin(self, manifest: RunManifest, again: Collection[TrialKey], tiers: Mapping[str, str]) -> None:
-        """Store the manifest, drop the results of the trials that are to be run `again`, and update tiers."""
+    def set_results_aside(self, keys: Collection[TrialKey]) -> None:
+        """Move these trials' results among the earlier ones. At no moment is one in neither file."""
+        if not keys:
+            return
+        earlier = {result.key: (result, line) for result, line in _with_lines(self.path / EARLIER_RESULTS)}
+        for result, line in _with_lines(self._results):
+            older, _ = earlier.get(result.key, (None, None))
+            if result.key in keys and result_to_regrade(result, older) is result:
+                earlier[result.key] = result, line
+        lines = [line for _, line in earlier.values()]
+        write_whole(self.path / EARLIER_RESULTS, b"".join(lines), durable=True)
+        self.drop_results(keys)
+
+    def drop_results(self, keys: Collection[TrialKey]) -> None:
+        """The other lines are kept as they are, with any column that the user added."""
+        if any(result.key in keys for result in self.results()):
+            with replacing(self._results, durable=True) as new:
+                new.writelines(line for result, line in _with_lines(self._results) if result.key not in keys)
+
+    def begin(self, manifest: RunManifest, tiers: Mapping[str, str]) -> None:
+        """Store the manifest, and give the stored results these tiers."""
         self._store(manifest)
         for stale in (self.path / STATUS, *self.path.glob("?" * 16 + ".partial")):
             stale.unlink(missing_ok=True)
@@ -161,15 +171,13 @@ class RunFolder:
         def tier_of(result: Result) -> str:
             return tiers.get(result.instance_id, result.tier)
 
-        if not any(result.key in again or tier_of(result) != result.tier for result in self.results()):
+        if all(tier_of(result) == result.tier for result in self.results()):
             return
         with replacing(self._results, durable=True) as new:
-            # The lines themselves are kept, with any column that the user added.
             for result, line in _with_lines(self._results):
                 if tier_of(result) != result.tier:
                     line = json.dumps(json.loads(line) | {"tier": tier_of(result)}).encode() + b"\n"
-                if result.key not in again:
-                    new.write(line)
+                new.write(line)
 
     def record(self, result: Result) -> None:
         try:
@@ -182,7 +190,7 @@ class RunFolder:
             with suppress(OSError):
                 self._mend_last_line()
             raise BatchStopped(f"Cannot write {self._results}: {error.strerror}.") from error
-        if result.outcome in ("resolved", "unresolved"):
+        if result.is_scored:
             self.trial(result.key).discard_drafts()
 
     def _store(self, manifest: RunManifest) -> None:
@@ -194,7 +202,7 @@ class RunFolder:
         if manifest.regraded_from:  # its claims came with the copy, and no command here would make them again
             return set(manifest.tasks)
         results = (*self.results(), *earlier_results(self.path).values())
-        scored = {result.instance_id for result in results if result.is_final}
+        scored = {result.instance_id for result in results if result.is_final or result.provisional}
         return {
             name
             for name in manifest.tasks
@@ -225,6 +233,13 @@ class RunFolder:
 def earlier_results(run: Path) -> dict[TrialKey, Result]:
     """What an earlier grader found. Empty unless the run was regraded."""
     return {result.key: result for result, _ in _with_lines(run / EARLIER_RESULTS)}
+
+
+def result_to_regrade(latest: Result, older: Result | None) -> Result:
+    """Which of a trial's two results a regrading starts from. An error never displaces a score."""
+    if older and older.is_scored and not latest.is_scored:
+        return older
+    return latest
 
 
 def _with_lines(file: Path) -> Iterator[tuple[Result, bytes]]:

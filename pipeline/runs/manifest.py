@@ -40,6 +40,7 @@ class RunManifest(Plain):
     # The options that were given, and so replace the tasks' own limits. None: no task has any.
     given_limits: tuple[str, ...] | None = None
     regraded_from: str | None = None  # the id of the run whose claims these are
+    changed_tasks: tuple[str, ...] = ()  # the ids of those that were changed for a regrading
 
     def as_stored(self) -> bytes:
         return self.model_dump_json(indent=1).encode() + b"\n"
@@ -96,6 +97,7 @@ class RunManifest(Plain):
             update={
                 "run_id": self.run_id,
                 "regraded_from": self.regraded_from,
+                "changed_tasks": self.changed_tasks,
                 "settings": new.settings | backend,
                 "endpoints": tuple(dict.fromkeys(self.endpoints + new.endpoints)),
                 "tasks": self.tasks | new.tasks,

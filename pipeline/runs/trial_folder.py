@@ -5,6 +5,7 @@ claim-N.patch             the claim's diff against the initial state; N counts f
 claim-N.log               what the hidden tests printed
 claim-N.grade.json        its Grade
 claim-N.state             every file that the claim changed, as a tar.gz; once scored, within a budget
+claim-0.*                 the same for the state that the actor left, where it made no claim
 patch-alone.*             the log and Grade of the submitted patch, on a fresh initial fork
 ending.json               the LoopRecord, stored before grading began
 environment.json          the EnvironmentRecord
@@ -69,13 +70,18 @@ class ClaimFiles:
             return Grade.model_validate(upgrade_grade(stored.root)) if stored else None
         return None
 
+    def current_grade(self) -> Grade | None:
+        """The stored grade, if today's grader gave it."""
+        grade = self.grade()
+        return grade if grade and not grade.outdated else None
+
     def store(self, grade: Grade, log: str) -> Grade:
         """Returns the grade as stored. Its file is written last, so it vouches for the others."""
         self.log.write_text(log, encoding="utf-8", errors="replace")
         return self._write(grade)
 
     def outdate(self) -> None:
-        if (grade := self.grade()) and not grade.outdated:
+        if grade := self.current_grade():
             self._write(grade.model_copy(update={"outdated": True}))
 
     def _write(self, grade: Grade) -> Grade:

@@ -29,7 +29,8 @@ def branch_freely(search: Search) -> str:
 
     with Branches(search.initial, search.context.render) as branches:
         tools = [recorded("snapshot", branches.snapshot), recorded("restore", branches.restore)]
-        summary = actor_loop(brief_actor(search.context), branches, tools).run().summary
+        with search.keeping_what_is_left(lambda: branches.sandbox):
+            summary = actor_loop(brief_actor(search.context), branches, tools).run().summary
         search.claim(branches.sandbox, summary)
     return "claimed"
 

@@ -113,7 +113,7 @@ class Tree(Resource):
         if lost := start.restore_point.state.lost_processes:
             conversation.tell(search.context.render("restored", lost_processes=lost))
 
-        with start.restore_point.restore() as sandbox:
+        with start.restore_point.restore() as sandbox, search.keeping_what_is_left(lambda: sandbox):
             loop = actor_loop(conversation, sandbox.shell)
             submitted = next((call for _ in range(TURNS) if (call := loop.turn())), None)
             claim = search.claim(sandbox, submitted.summary) if submitted else None

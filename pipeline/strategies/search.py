@@ -1,18 +1,19 @@
 """The steps that strategies are made of, each of which keeps the result and the transcript in step."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from probe_resume.pipeline.agents.actors.choose import open_actor
-from probe_resume.pipeline.agents.actors.interface import Actor
+from probe_resume.pipeline.agents.actors.interface import Actor, GaveUp
 from probe_resume.pipeline.agents.context import TrialContext
 from probe_resume.pipeline.agents.critics.choose import open_critic
 from probe_resume.pipeline.agents.critics.interface import TrialCritic, Verdict
 from probe_resume.pipeline.agents.critics.trajectory import trajectory_of
+from probe_resume.pipeline.agents.meter import OutOfBudget, OutOfTime
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import AuditedCheck, ClaimResult, Event, VerdictName
-from probe_resume.pipeline.sandbox.interface import Resource, Sandbox, Snapshot
+from probe_resume.pipeline.sandbox.interface import Resource, Sandbox, Snapshot, Wrecked
 
 
 @dataclass
@@ -40,8 +41,15 @@ class SearchResult(Resource):
     # accepted, round_cap, no_verdict, out_of_time, out_of_money, refused, stalled, wrecked, ...
     stop: str = ""
     submitted: int | None = None  # index into claims; None: the last
+    left: Snapshot | None = None  # the state in which the actor was stopped, if it made no claim
+
+    def discard_left(self) -> None:
+        if self.left:
+            self.left.close()
+        self.left = None
 
     def close(self) -> None:
+        self.discard_left()
         for claim in self.claims:
             claim.state.close()
 
@@ -54,10 +62,27 @@ class Search:
     initial: Snapshot
     result: SearchResult
 
-    def open_actor(self, sandbox: Sandbox, statement: str | None = None) -> AbstractContextManager[Actor]:
+    @contextmanager
+    def open_actor(self, sandbox: Sandbox, statement: str | None = None) -> Iterator[Actor]:
         """A new actor, which is given `statement` in place of the task's."""
         context = self.context if statement is None else replace(self.context, statement=statement)
-        return open_actor(context, sandbox)
+        with self.keeping_what_is_left(lambda: sandbox), open_actor(context, sandbox) as actor:
+            yield actor
+
+    @contextmanager
+    def keeping_what_is_left(self, sandbox: Callable[[], Sandbox]) -> Iterator[None]:
+        """If the actor is stopped in here before any claim, keep the state of the sandbox that it is then in.
+
+        That state is graded for `verifier_passed`, and changes no outcome.
+        """
+        try:
+            yield
+        except (OutOfTime, OutOfBudget, GaveUp):
+            if not self.result.claims:
+                self.result.discard_left()
+                with suppress(Wrecked), self.context.meter.paused():
+                    self.result.left = sandbox().snapshot()
+            raise
 
     def open_critic(self) -> AbstractContextManager[TrialCritic | None]:
         return open_critic(self.context)

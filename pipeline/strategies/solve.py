@@ -58,6 +58,10 @@ def solve(context: TrialContext, initial: Snapshot, strategy: Strategy | None = 
         checkpoints.finish()
         for claim in result.claims:
             claim.state = checkpoints.untracked(claim.state)
+        if result.claims:  # a search went on after a dead end
+            result.discard_left()
+        elif result.left:
+            result.left = checkpoints.untracked(result.left)
         on_fault.pop_all()
     return result
 

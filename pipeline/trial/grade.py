@@ -1,152 +1,109 @@
-"""The free stage of a trial: grades, their evidence on disk, and the result."""
+"""The free stage of a trial: from what a job made to its grades and its result."""
 
-from contextlib import ExitStack, suppress
+import logging
+from collections.abc import Callable
 from typing import Any
 
-from probe_resume.graders.interface import Graded, unresolved
+from probe_resume.graders.interface import Graded
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.phases import phase
-from probe_resume.pipeline.core.records import ClaimResult, Grade, Result
-from probe_resume.pipeline.core.text import storable
-from probe_resume.pipeline.runs.trial_folder import ClaimFiles, TrialFolder, is_stored
-from probe_resume.pipeline.sandbox.interface import Wrecked
-from probe_resume.pipeline.trial.audit import audited
+from probe_resume.pipeline.core.records import UNCLAIMED, ClaimResult, Grade, LoopRecord, Result
+from probe_resume.pipeline.runs.trial_folder import TrialFolder
+from probe_resume.pipeline.trial.claims import ClaimGrader, ClaimLost, TrialClaims
+from probe_resume.pipeline.trial.jobs import GradePatch, GradeReference, Regrade, Validate
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
-from probe_resume.pipeline.trial.solve import TrialClaims
-from probe_resume.pipeline.trial.states import restore_state
+
+_log = logging.getLogger(__name__)
+# What a result takes over from the loop's record, and from the grade that decides it.
+_OF_THE_LOOP = {"stop", "submitted", "seconds", "actor_usage", "critic_usage", "paid_twice", "hosts"}
+_OF_A_REVIEW = {"stop", "seconds", "critic_usage", "paid_twice"}
+_OF_THE_GRADE = {"reason", "detail", "passes_without_reset", "verifier_passed", "reward"}
 
 
 @phase("grading")
-def grade_prediction(trial: Trial, task: PreparedTask, folder: TrialFolder) -> Result:
-    """A patch, or the reference solution, as one claim with no verdict."""
-    files = folder.claim(1)
-    if trial.patch is not None:
-        grade = _current(files) or _store(files, task.grader.grade_patch(trial.patch))
-    else:
-        files.patch.write_bytes(trial.loaded.key.reference_patch)
-        validated = task.grader.reference if trial.validate_only else None
-        grade = _current(files) or _store(
-            files, Graded(validated) if validated else task.grader.grade_reference()
-        )
+def grade_prediction(
+    trial: Trial, job: Validate | GradeReference | GradePatch, task: PreparedTask, folder: TrialFolder
+) -> Result:
+    """Grade a patch, or the reference solution, as one claim with no verdict."""
+
+    def run_tests() -> Graded:
+        if isinstance(job, GradePatch):
+            return task.grader.grade_patch(job.patch)
+        folder.claim(1).patch.write_bytes(trial.loaded.key.reference_patch)
+        if isinstance(job, Validate) and task.grader.reference:
+            return Graded(task.grader.reference)
+        return task.grader.grade_reference()
+
+    grade = _grade_only_claim(folder, run_tests)
     claim = ClaimResult(verdict="none", resolved=grade.resolved)
     return _result(trial, task, grade, claims=(claim,), seconds=grade.seconds, unrecorded=grade.unrecorded)
 
 
 @phase("grading")
-def grade_review(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: TrialFolder) -> Result:
-    """The patch as `grade` would grade it, with the critic's verdict on it and the audit."""
-    assert trial.agents and trial.patch is not None
-    loop, files = claims.loop, folder.claim(1)
-    grade = _current(files) or _store(files, task.grader.grade_patch(trial.patch))
+def grade_review(
+    trial: Trial, patch: bytes, loop: LoopRecord, task: PreparedTask, folder: TrialFolder
+) -> Result:
+    """Grade a reviewed patch as `grade` would, and add the critic's verdict on it."""
+    grade = _grade_only_claim(folder, lambda: task.grader.grade_patch(patch))
     [claim] = loop.claims or [ClaimResult(verdict="none", resolved=False)]
-    graded = claim.model_copy(update={"resolved": grade.resolved})
     return _result(
         trial,
         task,
         grade,
-        claims=audited([graded], task, trial.agents.command_timeout),
+        claims=(claim.model_copy(update={"resolved": grade.resolved}),),
         cost_usd=loop.critic_usage.cost_usd,
-        **loop.model_dump(include={"stop", "seconds", "critic_usage", "paid_twice"}),
+        **loop.model_dump(include=_OF_A_REVIEW),
     )
 
 
 @phase("grading")
-def grade_claims(trial: Trial, task: PreparedTask, claims: TrialClaims, folder: TrialFolder) -> Result:
-    """Every claim in a fork of its own, then the submitted claim's patch alone, and then the audit."""
+def grade_claims(trial: Trial, claims: TrialClaims, task: PreparedTask, folder: TrialFolder) -> Result:
+    """Grade every claim in a fork of its own, and then the submitted patch alone. Raises ClaimLost."""
     loop = claims.loop
-    submitted = len(loop.claims) - 1 if loop.submitted is None else loop.submitted
-    alone = folder.patch_alone if trial.loaded.key.takes_patches else None
-    grades = [
-        _grade_claim(trial, task, claims, n + 1, folder.claim(n + 1), alone if n == submitted else None)
-        for n in range(len(loop.claims))
+    task_has_changed = isinstance(trial.job, Regrade) and trial.job.task_has_changed
+    grader = ClaimGrader(task, folder, claims, trial.loaded.key.takes_patches, task_has_changed)
+    grades = [grader.grade(number) for number in range(1, len(loop.claims) + 1)]
+    deciding = grades[loop.submitted_number - 1] if grades else _grade_of_no_claim(grader, loop)
+    alone = grader.grade_patch_alone()
+    graded_claims = [
+        claim.model_copy(update={"resolved": grade.resolved, "earlier_grade": grade.outdated})
+        for claim, grade in zip(loop.claims, grades, strict=True)
     ]
-    grade = Grade(resolved=False, reason="no_claim", detail=f"The actor made no claim: {loop.stop}.")
-    patch_resolved = None
-    if grades:
-        grade, patch = grades[submitted], folder.claim(submitted + 1).patch
-        if alone and is_stored(patch):
-            patch_resolved = (
-                _current(alone) or _store(alone, task.grader.grade_patch(patch.read_bytes()))
-            ).resolved
-    graded = [
-        claim.model_copy(update={"resolved": each.resolved, "earlier_grade": each.outdated})
-        for claim, each in zip(loop.claims, grades, strict=True)
-    ]
-    assert trial.agents
     return _result(
         trial,
         task,
-        grade,
-        claims=audited(graded, task, trial.agents.command_timeout),
-        patch_resolved=patch_resolved,
-        unrecorded=sorted({name for each in grades for name in each.unrecorded}),
+        deciding,
+        claims=graded_claims,
+        patch_resolved=alone.resolved if alone else None,
+        unrecorded=sorted({request for grade in grades for request in grade.unrecorded}),
         cost_usd=(loop.actor_usage + loop.critic_usage).cost_usd,
-        **loop.model_dump(exclude={"claims", "lost_processes"}),
+        **loop.model_dump(include=_OF_THE_LOOP),
     )
 
 
-def _grade_claim(
-    trial: Trial,
-    task: PreparedTask,
-    claims: TrialClaims,
-    number: int,
-    files: ClaimFiles,
-    alone: ClaimFiles | None,
-) -> Grade:
-    """With `alone`, its patch is graded too. The state being at hand may spare that run of the tests."""
-    if grade := _current(files):
+def _grade_of_no_claim(grader: ClaimGrader, loop: LoopRecord) -> Grade:
+    """Always unresolved. It also tells what the verifier made of the state that the actor left."""
+    grade = Grade(resolved=False, reason="no_claim", detail=f"The actor made no claim: {loop.stop}.")
+    if not loop.left_a_state:  # no test can pass in a wrecked sandbox
+        return grade.model_copy(update={"verifier_passed": False if loop.stop == "wrecked" else None})
+    try:
+        left = grader.grade(UNCLAIMED)
+    except ClaimLost:
         return grade
-    state, earlier, patch = claims.states.get(number), files.grade(), b""
-    # Outside the repository, a state's files fit only the root that they were written on.
-    ran_on = trial.earlier and trial.earlier.backend
-    if earlier and ran_on and (ran_on == "docker") != (task.backend == "docker"):
-        return _regrade_from_patch(trial, task, files, earlier)
-    with ExitStack() as held:
-        try:
-            if not state:
-                if not (state := restore_state(task.initial, TrialFolder(files.stem.parent), number)):
-                    if earlier:
-                        return _regrade_from_patch(trial, task, files, earlier)
-                    files.state.unlink(missing_ok=True)  # so the next try goes on from the checkpoint
-                    raise HarnessFault(f"The stored state of claim {number} is damaged.")
-                held.enter_context(state)
-                state.lost_processes = claims.loop.lost_processes[number - 1]
-            with suppress(Wrecked):  # a diff too large to take does not make the state wrong
-                patch = task.grader.diff(state)
-            graded = task.grader.grade_state(state)
-        except Wrecked as wreck:
-            state, graded = None, unresolved("wrecked", f"The tests could not run: {storable(str(wreck))}")
-        files.patch.write_bytes(patch)
-        grade = _store(files, graded)
-        if alone and state and not _current(alone):
-            _store(alone, task.grader.grade_patch(patch, origin=(state, graded)))
-    return grade
+    except HarnessFault as fault:  # the outcome is certain without it
+        _log.warning("What an actor left unclaimed is not graded; `regrade` tries again. %s", fault)
+        return grade
+    if left.outdated:
+        return grade
+    return grade.model_copy(update={"verifier_passed": left.verifier_passed, "reward": left.reward})
 
 
-def _regrade_from_patch(trial: Trial, task: PreparedTask, files: ClaimFiles, earlier: Grade) -> Grade:
-    """For a claim whose state is gone. The earlier grade stays where the patch cannot stand for the state."""
-    if not (trial.loaded.key.takes_patches and is_stored(files.patch)) or earlier.reason == "wrecked":
-        return earlier
-    graded = task.grader.grade_patch(files.patch.read_bytes())
-    # Where the earlier grader judged a state and its patch differently, the work lay outside the patch.
-    then = trial.earlier
-    patch_is_all = not then or then.patch_resolved == (then.outcome == "resolved")
-    unusable = graded.grade.reason == "bad_patch" or (
-        graded.grade.reason == "empty_patch" and earlier.resolved
-    )
-    if unusable or not (patch_is_all or graded.grade.resolved == earlier.resolved):
-        return earlier
-    return _store(files, graded)
-
-
-def _current(files: ClaimFiles) -> Grade | None:
-    """The stored grade, if today's grader gave it."""
-    grade = files.grade()
-    return grade if grade and not grade.outdated else None
-
-
-def _store(files: ClaimFiles, graded: Graded) -> Grade:
+def _grade_only_claim(folder: TrialFolder, run_tests: Callable[[], Graded]) -> Grade:
+    files = folder.claim(1)
+    if grade := files.current_grade():
+        return grade
+    graded = run_tests()
     return files.store(graded.grade, graded.log)
 
 
@@ -155,6 +112,6 @@ def _result(trial: Trial, task: PreparedTask, grade: Grade, **fields: Any) -> Re
         "resolved" if grade.resolved else "unresolved",
         backend=task.backend,
         unstated=task.unstated,
-        **grade.model_dump(include={"reason", "detail", "passes_without_reset"}),
+        **grade.model_dump(include=_OF_THE_GRADE),
         **fields,
     )

@@ -1,13 +1,16 @@
 """One trial as plain data: all that a thread or a cluster's worker is told."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from probe_resume.pipeline.agents.settings import AgentSettings
+from probe_resume.pipeline.core.errors import Ungradable
 from probe_resume.pipeline.core.records import Outcome, Result, TrialKey, Usage
+from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.runs.trial_folder import trial_folder_name
 from probe_resume.pipeline.tasks.loaded import LoadedTask
+from probe_resume.pipeline.trial.jobs import Job, Regrade, Review, Solve, Validate
 from probe_resume.pipeline.trial.options import GradingOptions
 
 GOLD = "gold"
@@ -19,41 +22,61 @@ class Trial:
     grading: GradingOptions
     model: str
     number: int = 0
-    # What is graded: the agents' claims, a patch, or with neither, the reference patch.
-    agents: AgentSettings | None = None
-    patch: bytes | None = None
-    scripted: bool = False
-    validate_only: bool = False
-    regrade_only: bool = False  # no model is called, even where no claim is stored
-    earlier: Result | None = None  # from an earlier grader
+    job: Job = field(default_factory=Validate)
 
     @property
     def key(self) -> TrialKey:
         return self.loaded.task.instance_id, self.model, self.number
 
     @property
-    def calls_models(self) -> bool:
-        return self.agents is not None and not self.regrade_only
+    def agents(self) -> AgentSettings | None:
+        """The agents that this trial runs. None where it calls no model."""
+        return self.job.agents if isinstance(self.job, Solve | Review) else None
+
+    def with_agents(self, agents: AgentSettings) -> "Trial":
+        assert isinstance(self.job, Solve | Review)
+        return replace(self, job=replace(self.job, agents=agents))
 
     def result(self, outcome: Outcome, **fields: Any) -> Result:
+        """This trial's result, with `fields` besides all that its plan tells."""
         task = self.loaded.task
-        known = {
+        job = self.job.original if isinstance(self.job, Regrade) else self.job
+        known: dict[str, Any] = {
             "instance_id": task.instance_id,
             "model": self.model,
             "trial": self.number,
             "tier": task.tier,
             "repo": task.repo,
             "labels": task.labels,
-            "strategy": self.agents.strategy if self.agents else None,
-            "scripted": self.scripted,
+            "scripted": isinstance(job, Solve) and job.scripted,
             "folder": trial_folder_name(self.key),
         }
-        for agent, model in self.agents.models.items() if self.agents else ():
-            reported = Usage.model_validate(fields.get(f"{agent}_usage") or {}).effort
-            known["effort" if agent == "actor" else "critic_effort"] = model.effort or reported
+        if isinstance(self.job, Regrade):  # what was spent stays known, however the regrading ends
+            known |= {"cost_usd": self.job.earlier.cost_usd, "seconds": self.job.earlier.seconds}
+        if isinstance(job, Solve | Review):
+            known["strategy"] = job.agents.strategy
+            for agent, model in job.agents.models.items():
+                reported = Usage.model_validate(fields.get(f"{agent}_usage") or {}).effort
+                known["effort" if agent == "actor" else "critic_effort"] = model.effort or reported
         return Result.model_validate(known | fields | {"outcome": outcome})
+
+    def excluded(self, exclusion: Ungradable, **fields: Any) -> Result:
+        """This trial's result where its task cannot be graded."""
+        return self.result(
+            "excluded",
+            reason=exclusion.reason,
+            detail=storable(exclusion.detail),
+            provisional=not exclusion.settled,
+            from_cache=exclusion.from_cache,
+            **fields,
+        )
 
 
 def tasks_of(trials: Iterable[Trial]) -> list[LoadedTask]:
     """Each once, in order."""
     return list({trial.loaded.task.instance_id: trial.loaded for trial in trials}.values())
+
+
+def tiers_of(trials: Iterable[Trial]) -> dict[str, str]:
+    """The tier of each of their tasks, by id."""
+    return {trial.loaded.task.instance_id: trial.loaded.task.tier for trial in trials}

@@ -1,8 +1,7 @@
-"""The paid stage of a trial. Once its loop has ended it is stored, and never run again."""
+"""The paid stage of a trial. Once its loop has ended, its claims are stored."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,14 +9,15 @@ from probe_resume.graders.patches.apply import apply_patch
 from probe_resume.graders.patches.repair import BadPatch
 from probe_resume.pipeline.agents.meter import Account
 from probe_resume.pipeline.agents.settings import AgentSettings
-from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.phases import phase
-from probe_resume.pipeline.core.records import LoopRecord
+from probe_resume.pipeline.core.records import UNCLAIMED, LoopRecord
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
+from probe_resume.pipeline.trial.claims import TrialClaims
+from probe_resume.pipeline.trial.jobs import Review, Solve
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
-from probe_resume.pipeline.trial.states import save_state, trim_states
+from probe_resume.pipeline.trial.states import save_state
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.agents.context import TrialContext
@@ -25,40 +25,31 @@ if TYPE_CHECKING:
     from probe_resume.pipeline.strategies.solve import Strategy
 
 
-@dataclass(frozen=True)
-class TrialClaims:
-    loop: LoopRecord
-    states: Mapping[int, Snapshot] = field(default_factory=dict)  # by number; the others are only on disk
-
-
 @contextmanager
-def solve(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Account) -> Iterator[TrialClaims]:
-    assert trial.agents
-    if loop := _stored_loop(folder):
-        yield TrialClaims(loop)
-        trim_states(folder, loop, trial.agents.keep_states_mb)
-        return
-    if trial.regrade_only:
-        raise HarnessFault("No claim is stored for this trial. Continue the run to solve it.")
+def solve(
+    trial: Trial, job: Solve | Review, task: PreparedTask, folder: TrialFolder, account: Account
+) -> Iterator[TrialClaims]:
+    """Run the loop and store its claims. Their states stay open inside."""
     folder.discard_claims()  # no grade exists while an agent runs
-    if trial.patch is not None:
-        folder.claim(1).patch.write_bytes(trial.patch)
-    result, context = _run_loop(trial, task, folder, account)
+    if isinstance(job, Review):
+        folder.claim(1).patch.write_bytes(job.patch)
+    result, context = _run_loop(trial, job, task, folder, account)
     with result:
         loop = _record_of(result, context)
         states = {number: claim.state for number, claim in enumerate(result.claims, 1)}
+        if result.left:
+            states[UNCLAIMED] = result.left
         for number, state in states.items():
             # Without its states a trial is run again, and then its checkpoint spares the model.
             with suppress(Wrecked):
                 if not state.holds_processes:
-                    save_state(state, folder, number, _our_paths(trial.agents))
+                    save_state(state, folder, number, _our_paths(job.agents))
         folder.store_loop_record(loop)
         yield TrialClaims(loop, states)
-    trim_states(folder, loop, trial.agents.keep_states_mb)
 
 
 def _run_loop(
-    trial: Trial, task: PreparedTask, folder: TrialFolder, account: Account
+    trial: Trial, job: Solve | Review, task: PreparedTask, folder: TrialFolder, account: Account
 ) -> "tuple[SearchResult, TrialContext]":
     """From the folder's checkpoint, where there is one."""
     # Imported here, since grading a patch needs no model.
@@ -67,9 +58,8 @@ def _run_loop(
     from probe_resume.pipeline.strategies.solve import solve
     from probe_resume.pipeline.trial.context import new_context
 
-    agents = trial.agents
-    assert agents
-    review = None if trial.patch is None else _review(trial.patch, task.initial)
+    agents = job.agents
+    review = _review(job.patch, task.initial) if isinstance(job, Review) else None
 
     def run() -> "tuple[SearchResult, TrialContext]":
         context = new_context(
@@ -105,19 +95,13 @@ def _our_paths(agents: AgentSettings) -> tuple[str, ...]:
     return OUR_PATHS + (BORROWED_PATHS if agents.terminal else ())
 
 
-def _stored_loop(folder: TrialFolder) -> LoopRecord | None:
-    """Only where each claim has its grade or its state."""
-    if not (loop := folder.loop_record()):
-        return None
-    claims = [folder.claim(number + 1) for number in range(len(loop.claims))]
-    return loop if all(each.grade_file.exists() or each.state.exists() for each in claims) else None
-
-
 def _record_of(result: "SearchResult", context: "TrialContext") -> LoopRecord:
     meter, transcript = context.meter, context.transcript
     return LoopRecord(
         claims=tuple(claim.ungraded_result() for claim in result.claims),
         lost_processes=tuple(claim.state.lost_processes for claim in result.claims),
+        left_a_state=result.left is not None,
+        left_processes=result.left.lost_processes if result.left else (),
         stop=result.stop,
         submitted=result.submitted,
         seconds=round(meter.seconds, 3),

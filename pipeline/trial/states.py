@@ -67,9 +67,9 @@ def restore_state(initial: Snapshot, folder: TrialFolder, number: int) -> Snapsh
 
 def trim_states(folder: TrialFolder, loop: LoopRecord, megabytes: float) -> None:
     """Keep those that fit: the submitted claim's first, and then the others in order."""
-    room, submitted = megabytes * 2**20, len(loop.claims) - 1 if loop.submitted is None else loop.submitted
-    for index in sorted(range(len(loop.claims)), key=lambda index: index != submitted):
-        if is_stored(file := folder.claim(index + 1).state):
+    room = megabytes * 2**20
+    for number in loop.state_numbers:
+        if is_stored(file := folder.claim(number).state):
             if (size := file.stat().st_size) <= room:
                 room -= size
             else:

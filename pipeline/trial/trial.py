@@ -17,10 +17,15 @@ from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.runs.status import TrialStatus
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
 from probe_resume.pipeline.sandbox.interruption import interruptible
+from probe_resume.pipeline.trial.audit import audit
+from probe_resume.pipeline.trial.claims import ClaimLost, stored_claims
 from probe_resume.pipeline.trial.grade import grade_claims, grade_prediction, grade_review
+from probe_resume.pipeline.trial.jobs import GradePatch, GradeReference, Regrade, Review, Solve, Validate
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask, PreparedTasks
+from probe_resume.pipeline.trial.regrade import regrade
 from probe_resume.pipeline.trial.solve import solve
+from probe_resume.pipeline.trial.states import trim_states
 
 _log = logging.getLogger(__name__)
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -41,19 +46,51 @@ def run_trial(trial: Trial, folder: TrialFolder, tasks: PreparedTasks, batch: Ba
     account = TrialAccount(trial, batch)
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
-        if trial.patch is not None:  # stored first, so that even an excluded one can be regraded
-            folder.claim(1).patch.write_bytes(trial.patch)
+        if isinstance(trial.job, GradePatch | Review):  # first, so that even an excluded one can be regraded
+            folder.claim(1).patch.write_bytes(trial.job.patch)
         with set_up(trial, tasks, account) as task:
             if not folder.environment.exists():  # a regrade keeps the agents' own
                 write_whole(folder.environment, task.environment.model_dump_json().encode())
-            if trial.agents is None:
-                return grade_prediction(trial, task, folder)
-            with solve(trial, task, folder, account) as claims:
-                if trial.patch is not None:
-                    return grade_review(trial, task, claims, folder)
-                return grade_claims(trial, task, claims, folder)
+            return _do_job(trial, task, folder, account)
     except Exception as problem:
         return result_of_failure(problem, trial, folder, account)
+
+
+def _do_job(trial: Trial, task: PreparedTask, folder: TrialFolder, account: Account) -> Result:
+    match job := trial.job:
+        case Validate() | GradeReference() | GradePatch():
+            return grade_prediction(trial, job, task, folder)
+        case Regrade():
+            return regrade(trial, job, task, folder)
+        case Solve():
+            result = _solve_and_grade(trial, job, task, folder, account)
+        case Review():
+            result = _review_and_grade(trial, job, task, folder, account)
+    result = audit(result, task, job.agents.command_timeout)
+    if loop := folder.loop_record():  # last, since until now an interruption could need every state
+        trim_states(folder, loop, job.agents.keep_states_mb)
+    return result
+
+
+def _solve_and_grade(
+    trial: Trial, job: Solve, task: PreparedTask, folder: TrialFolder, account: Account
+) -> Result:
+    if stored := stored_claims(folder):
+        try:
+            return grade_claims(trial, stored, task, folder)
+        except ClaimLost as lost:
+            _log.warning("A trial goes through its loop again, from its checkpoint. %s", lost)
+    with solve(trial, job, task, folder, account) as claims:
+        return grade_claims(trial, claims, task, folder)
+
+
+def _review_and_grade(
+    trial: Trial, job: Review, task: PreparedTask, folder: TrialFolder, account: Account
+) -> Result:
+    if not (loop := folder.loop_record()):
+        with solve(trial, job, task, folder, account) as claims:
+            loop = claims.loop
+    return grade_review(trial, job.patch, loop, task, folder)
 
 
 @contextmanager
@@ -79,12 +116,10 @@ def result_of_failure(
     if any(isinstance(each, OSError) and each.errno in _DISK_FULL for each in (problem, problem.__cause__)):
         raise BatchStopped(f"The disk is full: {problem}.") from problem
     spent = {"cost_usd": account.spent.cost_usd} if account.spent.replies else {}
-    if trial.earlier:
-        spent = trial.earlier.model_dump(include={"cost_usd", "seconds"})
     if isinstance(problem, Ungradable):
         with suppress(OSError):
             folder.exclusion_log.write_text(storable(problem.log or problem.detail), encoding="utf-8")
-        return trial.result("excluded", reason=problem.reason, detail=storable(problem.detail), **spent)
+        return trial.excluded(problem, **spent)
     _log.debug("%s failed", trial.key, exc_info=problem)
     with suppress(OSError):
         folder.fault.write_text(storable("".join(traceback.format_exception(problem))), encoding="utf-8")

@@ -163,7 +163,7 @@ class _Coordinator:
         try:
             request = self._request(attempt)
         except Ungradable as problem:
-            yield trial.result("excluded", reason=problem.reason, detail=problem.detail)
+            yield trial.excluded(problem)
         except Exception as fault:  # on one machine too, it would end this trial alone
             detail = str(fault) if isinstance(fault, HarnessFault) else f"Cannot pack the trial: {fault!r}"
             yield trial.result("error", reason="fault", detail=detail)
@@ -187,7 +187,7 @@ class _Coordinator:
             attempt=secrets.token_hex(8),
             code_version=self._code_version,
             sandbox=self._options.sandbox,
-            hashes=agent_hashes(trial.agents) if trial.agents and trial.calls_models else {},
+            hashes=agent_hashes(trial.agents) if trial.agents else {},
             capped=self._budget.cap is not None,
             files=folder.contents(),
             checkpoint=folder.checkpoint.update_since(),

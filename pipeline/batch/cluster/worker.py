@@ -75,7 +75,7 @@ def carry_out(request: TrialRequest) -> TrialResponse:
     try:
         if request.code_version != code_version():
             raise InputError("it has another version of probe-resume. Install the coordinator's.")
-        if trial.agents and trial.calls_models:
+        if trial.agents:
             check_models(trial.agents, request.capped)
             sent = {"agent": None} if _is_agent_file(trial.agents.agent) else {}
             for part, content in agent_hashes(trial.agents.model_copy(update=sent)).items():
@@ -95,7 +95,7 @@ def carry_out(request: TrialRequest) -> TrialResponse:
         if not (unpacked := uploads.unpack(name, request.agent, cache)):
             return TrialResponse(needs="agent")
         agents = trial.agents.model_copy(update={"agent": str(unpacked / uploads.AGENT_FILE)})
-        trial = replace(trial, agents=agents)
+        trial = trial.with_agents(agents)
     # Dask clears this folder after a worker that was killed.
     with tempfile.TemporaryDirectory(dir=get_worker().local_directory) as scratch:
         response = _run(request, shared, trial, cache, TrialFolder(Path(scratch)))

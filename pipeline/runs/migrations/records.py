@@ -21,6 +21,8 @@ def upgrade_grade(stored: dict[str, Any]) -> dict[str, Any]:
     grade = dict(stored)
     if "meddling" in grade:
         grade["tamper_signs"] = grade.pop("meddling")
+    if "verifier_passed" not in grade and grade.get("reason") != "tampered":
+        grade["verifier_passed"] = grade.get("resolved")
     return grade
 
 

@@ -1,0 +1,54 @@
+"""The kinds of job that a trial can be, as plain data. trial.py says how each is done."""
+
+from dataclasses import dataclass
+
+from probe_resume.pipeline.agents.settings import AgentSettings
+from probe_resume.pipeline.core.records import Result
+
+
+@dataclass(frozen=True, slots=True)
+class Validate:
+    """Find out whether the task can be graded."""
+
+
+@dataclass(frozen=True, slots=True)
+class GradeReference:
+    """Grade the task's own solution."""
+
+
+@dataclass(frozen=True, slots=True)
+class GradePatch:
+    """Grade a patch that was made elsewhere."""
+
+    patch: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Solve:
+    """Have the actor work on the task under the critic, and grade every claim."""
+
+    agents: AgentSettings
+    scripted: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Review:
+    """Have the critic judge a patch that was made elsewhere, and grade it."""
+
+    agents: AgentSettings
+    patch: bytes
+
+
+NewJob = Validate | GradeReference | GradePatch | Solve | Review
+
+
+@dataclass(frozen=True, slots=True)
+class Regrade:
+    """Grade again what another job left in the trial's folder. No model is called."""
+
+    original: NewJob
+    earlier: Result
+    task_has_changed: bool = False  # since the original job was done
+
+
+Job = NewJob | Regrade

@@ -1,0 +1,44 @@
+"""Regrading one trial: today's grader on what its job stored. No model is called."""
+
+from probe_resume.pipeline.core.records import FORMAT, NOT_REGRADED, Result
+from probe_resume.pipeline.runs.trial_folder import TrialFolder
+from probe_resume.pipeline.trial.audit import audit_again
+from probe_resume.pipeline.trial.claims import stored_claims
+from probe_resume.pipeline.trial.grade import grade_claims, grade_prediction, grade_review
+from probe_resume.pipeline.trial.jobs import Regrade, Review, Solve
+from probe_resume.pipeline.trial.plan import Trial
+from probe_resume.pipeline.trial.prepare import PreparedTask
+from probe_resume.pipeline.trial.states import trim_states
+
+
+def regrade(trial: Trial, job: Regrade, task: PreparedTask, folder: TrialFolder) -> Result:
+    original = job.original
+    if not isinstance(original, Solve | Review):
+        return grade_prediction(trial, original, task, folder)
+    loop = folder.loop_record()
+    if loop and isinstance(original, Review):
+        result = grade_review(trial, original.patch, loop, task, folder)
+    elif loop and (claims := stored_claims(folder)):
+        result = grade_claims(trial, claims, task, folder)
+    else:
+        return without_regrading(job.earlier, "No claim is stored. Continue the run to solve this trial.")
+    result = audit_again(result, job, task, original.agents.command_timeout)
+    trim_states(folder, loop, original.agents.keep_states_mb)
+    return result
+
+
+def without_regrading(earlier: Result, why: str) -> Result:
+    """The result of a trial that has nothing stored to grade. Any grades that it had stand, marked."""
+    if earlier.outcome == "error":
+        return earlier
+    if earlier.outcome == "excluded":
+        return not_regraded(earlier, why)
+    claims = tuple(claim.model_copy(update={"earlier_grade": True}) for claim in earlier.claims)
+    return earlier.model_copy(update={"format": FORMAT, "claims": claims})
+
+
+def not_regraded(earlier: Result, why: str) -> Result:
+    """An error in place of an earlier result, for a cause that the user must remove."""
+    return earlier.model_copy(
+        update={"format": FORMAT, "outcome": "error", "reason": NOT_REGRADED, "detail": why}
+    )
