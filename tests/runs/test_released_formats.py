@@ -27,10 +27,10 @@ def test_a_run_and_a_task_manifest_of_format_1(cli, tmp_path):
     assert any("unit_price * units" in path.read_text() for path in (tmp_path / "exported").rglob("*.jsonl"))
 
 
-def test_a_run_of_format_1_is_regraded_from_its_patches(tmp_path, cache):
+def test_a_run_of_format_1_keeps_its_grades_since_it_kept_no_states(tmp_path, cache):
     tasks = str(write_tasks(tmp_path))
     probe_resume.regrade(FORMAT_1 / "run", tmp_path / "new", tasks=tasks, cache=cache)
     [old], [new] = rows(FORMAT_1 / "run"), rows(tmp_path / "new")
     assert (new["format"], new["outcome"], new["cost_usd"]) == (3, "resolved", old["cost_usd"])
     claims = [(each["verdict"], each["resolved"], each["earlier_grade"]) for each in new["claims"]]
-    assert claims == [("reject", False, False), ("accept", True, False)]
+    assert claims == [("reject", False, True), ("accept", True, True)]
