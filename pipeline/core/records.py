@@ -130,6 +130,12 @@ class AuditedCheck(Record):
     def fails_on_claim(self) -> bool:
         return self.on_claim is not None and self.on_claim.exit_code != 0
 
+    def for_sharing(self) -> "AuditedCheck":
+        """The same check without its output on the reference, which can be the solution's source."""
+        if self.on_reference is None:
+            return self
+        return self.model_copy(update={"on_reference": CheckRun(exit_code=self.on_reference.exit_code)})
+
 
 class ClaimResult(Record):
     verdict: VerdictName

@@ -77,7 +77,7 @@ def export_chat(path: Path, out: Path, only: ChatFilter) -> ExportedChat:
     if out.suffix == ".jsonl" and not out.is_dir():
         raise InputError(f"--out names a folder, which gets chat/actor.jsonl and chat/critic.jsonl: {out}")
     run, exported = _Run(path), ExportedChat()
-    scored = [each for each in run.results if each.outcome in ("resolved", "unresolved")]
+    scored = [each for each in run.results if each.is_scored]
     with _writing(out, "chat") as stage:
         for result in scored:
             events, turns = _transcript(TrialFolder.of(run.path, result))
@@ -176,7 +176,8 @@ def _export_checks(result: Result, stage: Path, task: str, written: set[str]) ->
             written.add(name)
             append(stage / name, check.script.encode())
             found_in = {"model": swebench.model_name(result), "trial": result.trial, "claim": number}
-            entry = {"instance_id": result.instance_id, "file": name, **found_in, **check.model_dump()}
+            entry = {"instance_id": result.instance_id, "file": name, **found_in}
+            entry |= check.for_sharing().model_dump()
             append(stage / "checks/index.jsonl", json.dumps(entry).encode() + b"\n")
 
 

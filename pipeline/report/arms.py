@@ -14,6 +14,7 @@ from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Result
 from probe_resume.pipeline.core.text import count
 from probe_resume.pipeline.report.trials import Trial, grouped, trial_of
+from probe_resume.pipeline.runs.folder import earlier_results
 from probe_resume.pipeline.runs.manifest import RunManifest, manifest_beside
 from probe_resume.pipeline.runs.results import read_results, results_file
 from probe_resume.pipeline.runs.spend import read_spend
@@ -24,7 +25,7 @@ _ROUNDING_USD = 1e-9
 
 @dataclass(frozen=True)
 class Billed:
-    """What a run paid for, beside what its scored trials account for. Unknown is None."""
+    """What a run paid for, beside what its scored trials cost or paid twice. Unknown is None."""
 
     run: str
     replies: int
@@ -35,6 +36,22 @@ class Billed:
     @property
     def is_all_scored(self) -> bool:
         return not (self.unscored_replies or self.unscored_cost_usd)
+
+
+@dataclass(frozen=True)
+class PaidTwice:
+    """The replies that scored trials gave up when they went back to a checkpoint. No other cost has them."""
+
+    trials: int
+    replies: int
+    cost_usd: float | None  # None: the price is unknown
+
+
+def paid_twice_by(scored: Iterable[Trial]) -> PaidTwice:
+    usages = [trial.paid_twice for trial in scored if trial.paid_twice.replies]
+    costs = [usage.cost_usd for usage in usages if usage.cost_usd is not None]
+    cost = fsum(costs) if len(costs) == len(usages) else None
+    return PaidTwice(len(usages), sum(usage.replies for usage in usages), cost)
 
 
 class StoredRun:
@@ -54,11 +71,12 @@ class StoredRun:
         if not self.is_whole or not (spend := read_spend(self.file.parent)).replies:
             return None
         scored = [trial for trial in self.trials if trial.scored]
+        twice = paid_twice_by(scored)
         replies = cost = None
         if all(trial.replies or not trial.cost_usd for trial in scored):
-            replies = max(0, spend.replies - sum(trial.replies for trial in scored))
+            replies = max(0, spend.replies - sum(trial.replies for trial in scored) - twice.replies)
         if spend.cost_usd is not None:
-            cost = spend.cost_usd - fsum(trial.cost_usd or 0 for trial in scored)
+            cost = spend.cost_usd - fsum(trial.cost_usd or 0 for trial in scored) - (twice.cost_usd or 0)
             cost = cost if cost > _ROUNDING_USD else 0.0
         return Billed(str(self.path), spend.replies, spend.cost_usd, replies, cost)
 
@@ -75,6 +93,11 @@ class StoredRun:
         return found if mine.has_grader_of(theirs) else [*found, "the grader has changed"]
 
     def notes(self) -> list[str]:
+        if awaiting := self._awaiting_regrading():
+            return [
+                f"{self.path} is only partly regraded, with {count(awaiting, 'trial')} left out. "
+                "The command that began the regrading continues it."
+            ]
         tasks = self.manifest.tasks if self.manifest else {}
         if not (waiting := tasks.keys() - {trial.task for trial in self.trials}):
             return []
@@ -82,6 +105,11 @@ class StoredRun:
             f"{self.path} is unfinished, with no result for {len(waiting):,} of {count(len(tasks), 'task')}. "
             "Those that end first are no fair sample."
         ]
+
+    def _awaiting_regrading(self) -> int:
+        if not (self.is_whole and (earlier := earlier_results(self.file.parent))):
+            return 0
+        return len(earlier.keys() - {(trial.task, trial.model, trial.number) for trial in self.trials})
 
 
 @dataclass

@@ -96,6 +96,11 @@ def compare_runs(
     for side, trials in (("A", a), ("B", b)):
         if unpredicted := sum("no_prediction" in t.tags for t in trials if t.task in pairs):
             notes.append(f"{side} has no prediction for {count(unpredicted, 'task')}, counted as failing.")
+        if kept := sum("earlier_grade" in t.tags for t in trials if t.task in pairs):
+            notes.append(
+                f"A difference may come from mixing graders: {side} keeps an earlier grader's verdict "
+                f"in {count(kept, 'trial')}."
+            )
     return Comparison(
         a=_side(path_a, name_a, a, len(tasks_a) - len(pairs)),
         b=_side(path_b, name_b, b, len(tasks_b) - len(pairs)),

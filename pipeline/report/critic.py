@@ -49,7 +49,7 @@ class FalseReject:
     trial: int
     claim: int  # from 1
     audit: str
-    checks: tuple[AuditedCheck, ...]
+    checks: tuple[AuditedCheck, ...]  # without their output on the reference
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def critic_figures(scored: Sequence[Trial]) -> CriticFigures:
 def audited_false_rejects(scored: Sequence[Trial]) -> list[FalseReject]:
     """Those that the hidden tests missed come first."""
     found = [
-        FalseReject(trial.task, trial.number, number, claim.audit, claim.checks)
+        FalseReject(trial.task, trial.number, number, claim.audit, _for_sharing(claim.checks))
         for trial in scored
         for number, claim in enumerate(trial.claims, 1)
         if claim.audit and claim.mistake == "false_reject"
@@ -102,6 +102,10 @@ def round_caps(scored: Sequence[Trial]) -> list[RoundCap]:
         times = [trial.seconds for trial in below] + [time for _, time in spent]
         rows.append(RoundCap(cap, estimate(tasks.count(passing)), mean_if_known(costs), mean_if_known(times)))
     return rows
+
+
+def _for_sharing(checks: Sequence[AuditedCheck]) -> tuple[AuditedCheck, ...]:
+    return tuple(check.for_sharing() for check in checks)
 
 
 def _verdicts(claims: Sequence[Claim]) -> Verdicts:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from probe_resume.pipeline.core.records import AuditedCheck
+from probe_resume.pipeline.core.records import AuditedCheck, CheckRun
 from probe_resume.pipeline.core.text import clip, count
 from probe_resume.pipeline.report.critic import CriticFigures, FalseReject, RoundCap
 from probe_resume.pipeline.report.figures import (
@@ -23,6 +23,7 @@ AUDIT_WORDS = {
     "unaudited": "Not audited",
 }
 _TEXT_SHOWN = 4000
+_WITHHELD = "(The output may hold the answer, so only the trial's page in the run folder shows it.)"
 
 
 def critic_tables(critic: CriticFigures, caps: Sequence[RoundCap]) -> Iterator[Table]:
@@ -119,9 +120,15 @@ def audit_listings(rejects: Sequence[FalseReject]) -> list[Listing]:
     ]
 
 
-def check_blocks(check: AuditedCheck) -> Iterator[tuple[str, str]]:
+def check_blocks(check: AuditedCheck, *, may_show_reference: bool = False) -> Iterator[tuple[str, str]]:
+    """A check's script and what it printed, each with a caption."""
     yield f"The check of: {check.requirement}", clip(check.script, _TEXT_SHOWN)
-    for place, run in (("claim", check.on_claim), ("reference", check.on_reference)):
-        if run:
-            ending = "timed out" if run.exit_code is None else f"exit {run.exit_code}"
-            yield f"On the {place}, {ending}", clip(run.output, _TEXT_SHOWN)
+    if run := check.on_claim:
+        yield f"On the claim, {_ending(run)}", clip(run.output, _TEXT_SHOWN)
+    if run := check.on_reference:
+        output = clip(run.output, _TEXT_SHOWN) if may_show_reference else _WITHHELD
+        yield f"On the reference, {_ending(run)}", output
+
+
+def _ending(run: CheckRun) -> str:
+    return "timed out" if run.exit_code is None else f"exit {run.exit_code}"

@@ -99,6 +99,8 @@ def _report_rows(report: Report) -> Iterator[Row]:
                 "false_accept": rates.false_accept,
                 "false_reject": rates.false_reject,
                 **_reasoning(summary),
+                **_interval("verifier_passed", rates.verifier_passed or Estimate()),
+                "reward": rates.reward,
             }
 
 

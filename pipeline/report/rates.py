@@ -7,7 +7,7 @@ from math import comb, fsum
 
 from probe_resume.pipeline.core.text import count
 from probe_resume.pipeline.report.bootstrap import Estimate, estimate, estimate_change
-from probe_resume.pipeline.report.figures import percent
+from probe_resume.pipeline.report.figures import percent, points
 from probe_resume.pipeline.report.trials import TaskCounter, Trial, count_tags
 
 
@@ -37,6 +37,9 @@ class Rates:
     first_claim: Estimate
     submitted: Estimate
     gain: Estimate
+    # The verifier's own figures, whatever we then said. None unless that is known of every scored trial.
+    verifier_passed: Estimate | None
+    reward: float | None  # the mean; also None where no verifier gave a number
     resolved: int
     no_claim: int
     no_prediction: int
@@ -67,6 +70,7 @@ def rates_of(trials: Sequence[Trial], can_gain: bool) -> Rates:
     last = tasks.count(trial for trial in scored if trial.resolved)
     gains = [(after - before, n) for (before, n), (after, _) in zip(first, last, strict=True)]
     gain = estimate_change(gains) if can_gain or not scored else Estimate(0.0, 0.0, 0.0)
+    submitted = estimate(last)
     pass_at_k = _by_k(last, lambda passes, n, k: 1 - comb(n - passes, k) / comb(n, k))
     excluded = [(t.reason or "unknown", t.task) for t in trials if t.outcome == "excluded"]
     unstated = {trial.task for trial in scored if trial.unstated}
@@ -75,6 +79,8 @@ def rates_of(trials: Sequence[Trial], can_gain: bool) -> Rates:
     notes = [] if scored else ["No trial was scored, so there is no rate."]
     if can_gain:
         notes += about_change("gain", gain)
+    if tags["mixed_graders"]:
+        notes.append(_about_mixed_graders(scored))
     if len(sizes := set(tasks.sizes.values())) > 1:
         notes.append(
             f"Tasks have {min(sizes)} to {count(max(sizes), 'scored trial')}, and each trial counts once. "
@@ -85,8 +91,10 @@ def rates_of(trials: Sequence[Trial], can_gain: bool) -> Rates:
         trials=len(scored),
         errors=tags["error"],
         first_claim=estimate(first),
-        submitted=estimate(last),
+        submitted=submitted,
         gain=gain,
+        verifier_passed=_verifier_rate(scored, submitted),
+        reward=_mean_reward(scored),
         resolved=tags["resolved"],
         no_claim=tags["no_claim"],
         no_prediction=tags["no_prediction"],
@@ -131,6 +139,33 @@ def mean_if_known(amounts: Sequence[float | None]) -> float | None:
 
 def _rate(scored: Sequence[Trial], passes: Callable[[Trial], object] = lambda t: t.resolved) -> Estimate:
     return estimate(TaskCounter(scored).count(filter(passes, scored)))
+
+
+def _about_mixed_graders(scored: Sequence[Trial]) -> str:
+    others = [trial for trial in scored if "mixed_graders" not in trial.tags]
+    note = (
+        f"The gain may come from mixing graders: in {count(len(scored) - len(others), 'trial')}, "
+        "the first or the submitted claim keeps an earlier grader's verdict."
+    )
+    if not others:
+        return note
+    net_rescued = sum(t.resolved for t in others) - sum(t.first_resolved for t in others)
+    return f"{note} In the other trials, the gain is {points(net_rescued / len(others))} points."
+
+
+def _verifier_rate(scored: Sequence[Trial], submitted: Estimate) -> Estimate | None:
+    if not scored or any(trial.verifier_passed is None for trial in scored):
+        return None
+    if all(trial.verifier_passed == trial.resolved for trial in scored):
+        return submitted  # which spares a bootstrap
+    return _rate(scored, lambda trial: trial.verifier_passed)
+
+
+def _mean_reward(scored: Sequence[Trial]) -> float | None:
+    """Where a verifier gave no number, its pass counts as 1 and its failure as 0."""
+    if all(trial.reward is None for trial in scored):
+        return None
+    return mean_if_known([t.verifier_passed if t.reward is None else t.reward for t in scored])
 
 
 def _passes_audit(trial: Trial) -> bool:

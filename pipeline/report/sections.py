@@ -5,7 +5,7 @@ from math import fsum
 from typing import NamedTuple
 
 from probe_resume.pipeline.core.text import count
-from probe_resume.pipeline.report.arms import Billed
+from probe_resume.pipeline.report.arms import Billed, PaidTwice
 from probe_resume.pipeline.report.bootstrap import Estimate
 from probe_resume.pipeline.report.critic_tables import (
     audit_listings,
@@ -21,7 +21,7 @@ from probe_resume.pipeline.report.figures import (
     scripted_notes,
 )
 from probe_resume.pipeline.report.rates import PassAtK, Rates
-from probe_resume.pipeline.report.summary import Report, Summary
+from probe_resume.pipeline.report.summary import Overruled, Report, Summary
 from probe_resume.pipeline.report.tables import (
     MAX_GROUPS,
     MAX_LISTED,
@@ -79,15 +79,29 @@ def model_section(name: str, summary: Summary) -> Section:
 
 
 def _about_bill(billed: Billed) -> str:
-    def amount(replies: int | None, cost: float | None) -> str:
-        said = [] if replies is None else [f"{replies:,} {'reply' if replies == 1 else 'replies'}"]
-        return ", ".join(said if cost is None else [*said, dollars(cost)])
-
     return (
-        f"Billed and not scored: {amount(billed.unscored_replies, billed.unscored_cost_usd)}, of "
-        f"{amount(billed.replies, billed.cost_usd)} in {billed.run}. "
+        f"Billed and not scored: {_amount(billed.unscored_replies, billed.unscored_cost_usd)}, of "
+        f"{_amount(billed.replies, billed.cost_usd)} in {billed.run}. "
         "That is what errors, interrupted tries and unfinished trials used."
     )
+
+
+def _about_paid_twice(paid: PaidTwice) -> str:
+    return Linked(
+        f"Paid twice: {_amount(paid.replies, paid.cost_usd)}, in ",
+        link(count(paid.trials, "trial"), "paid_twice"),
+        " that had to go back to a checkpoint. The table leaves that out.",
+    )
+
+
+def _amount(replies: int | None, cost: float | None) -> str:
+    """As much of the two as is known."""
+    said = []
+    if replies is not None:
+        said.append(f"{replies:,} {'reply' if replies == 1 else 'replies'}")
+    if cost is not None:
+        said.append(dollars(cost))
+    return ", ".join(said)
 
 
 def _head_to_head(wins: Mapping[str, Mapping[str, int]]) -> Iterator[Table]:
@@ -130,7 +144,12 @@ def _other_rates(rows: Sequence[Row]) -> dict[str, list[str] | None]:
         return cells if any(rate(row.rates) for row in rows) else None
 
     if_failed = _each(rows, lambda rates: percent(rates.submitted_if_errors_failed))
+    verifier = _each(rows, lambda rates: rate_with_interval(rates.verifier_passed or Estimate()))
+    verifier_differs = any(row.rates.verifier_passed not in (None, row.rates.submitted) for row in rows)
+    rewards = _each(rows, lambda rates: "n/a" if rates.reward is None else f"{rates.reward:.3f}")
     return {
+        "Verifier passed": verifier if verifier_differs else None,
+        "Reward": rewards if any(row.rates.reward is not None for row in rows) else None,
         "With a prediction": column(lambda rates: rates.predicted_only),
         "Without missed faults": column(lambda rates: rates.without_missed),
         "Without unstated": column(lambda rates: rates.without_unstated),
@@ -162,6 +181,13 @@ def _about_trials(summary: Summary) -> Iterator[str]:
         reasons = _reasons("error", summary.error_reasons)
         yield Linked("Errors, not scored: ", reasons, ". Running again retries them.")
     for tag, number, noun, words in (
+        (
+            "provisional",
+            summary.excluded_provisionally,
+            "trial",
+            "Excluded for now, and checked again by running again",
+        ),
+        ("from_cache", summary.excluded_from_cache, "trial", "Excluded by a finding in the cache"),
         ("no_prediction", overall.no_prediction, "task", "No prediction, so counted as failing"),
         ("no_claim", overall.no_claim, "trial", "No claim, so counted as failing"),
         (
@@ -207,6 +233,8 @@ def _reasons(outcome: str, counts: Mapping[str, int]) -> str:
 
 def _further_tables(summary: Summary) -> Iterator[Table]:
     rows = [row for row in _tier_rows(summary) if row.rates.trials]
+    if summary.overruled:
+        yield _overruled(summary.overruled)
     if summary.critic.probes:
         yield from critic_tables(summary.critic, summary.round_caps)
     yield from choosing_tables(summary.picks, summary.calibration, "a task's trials")
@@ -218,6 +246,17 @@ def _further_tables(summary: Summary) -> Iterator[Table]:
     yield _spending(summary, rows)
     for key, groups in summary.groups.items():
         yield _by_label(summary, key, groups)
+
+
+def _overruled(trials: Sequence[Overruled]) -> Table:
+    """Every one is listed, since each is a verdict of ours against the tests."""
+    rows = [
+        [link(each.instance_id, "overruled", task=each.instance_id), str(each.trial), each.reason]
+        for each in trials
+    ]
+    title = "Trials in which we overruled the verifier"
+    note = "The hidden tests passed, and the trial counts as failing. Its page has the evidence."
+    return Table(title, ["Task", "Trial", "Reason"], rows, [note], words=(0, 2))
 
 
 def _by_label(summary: Summary, key: str, groups: Mapping[str, Rates]) -> Table:
@@ -279,4 +318,6 @@ def _spending(summary: Summary, rows: Sequence[Row]) -> Table:
         notes.append(f"The cost of {unknown} is unknown. The others cost {dollars(cost.known_total)}.")
     if summary.unscored_cost_usd:
         notes.append(f"What was not scored cost a further {dollars(summary.unscored_cost_usd)}.")
+    if summary.paid_twice.replies:
+        notes.append(_about_paid_twice(summary.paid_twice))
     return Table.of_columns("Cost and time of scored trials", columns, notes)

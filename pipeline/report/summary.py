@@ -13,10 +13,12 @@ from probe_resume.pipeline.report.arms import (
     Arm,
     Billed,
     ModelFacts,
+    PaidTwice,
     Relabel,
     StoredRun,
     join_arms,
     model_facts,
+    paid_twice_by,
     split_arms,
 )
 from probe_resume.pipeline.report.critic import (
@@ -47,6 +49,15 @@ class Disagreement:
 
 
 @dataclass(frozen=True)
+class Overruled:
+    """A trial that is unresolved although the verifier passed."""
+
+    instance_id: str
+    trial: int
+    reason: str  # its evidence may quote the hidden tests, so that is on the trial's page
+
+
+@dataclass(frozen=True)
 class Summary(ModelFacts):
     """The figures of one arm."""
 
@@ -57,6 +68,10 @@ class Summary(ModelFacts):
     excluded: dict[str, int]
     error_reasons: dict[str, int]
     unscored_cost_usd: float  # what is known to have been billed for anything but scored trials
+    paid_twice: PaidTwice
+    overruled: list[Overruled]
+    excluded_provisionally: int  # excluded trials that a continued run checks again
+    excluded_from_cache: int  # excluded trials for which no test was run this time
     critic: CriticFigures
     audited_false_rejects: list[FalseReject]
     picks: Picks | None
@@ -165,6 +180,10 @@ def _summary(arm: Arm, keys: Sequence[str]) -> Summary:
         excluded=overall.excluded,
         error_reasons=tally(trial.reason or "unknown" for trial in trials if trial.outcome == "error"),
         unscored_cost_usd=fsum(t.cost_usd or 0 for t in trials if not t.scored) + arm.cost_in_no_result,
+        paid_twice=paid_twice_by(scored),
+        overruled=_overruled(scored),
+        excluded_provisionally=sum("provisional" in trial.tags for trial in trials),
+        excluded_from_cache=sum("from_cache" in trial.tags for trial in trials),
         critic=critic,
         audited_false_rejects=audited_false_rejects(scored),
         picks=picks_of(scored),
@@ -175,6 +194,11 @@ def _summary(arm: Arm, keys: Sequence[str]) -> Summary:
         unrecorded=tally(name for t in scored if "unrecorded" in t.tags for name in t.unrecorded),
         notes=scripted_notes(facts.scripted) + _oddities(trials, scored),
     )
+
+
+def _overruled(scored: Sequence[Trial]) -> list[Overruled]:
+    found = [Overruled(t.task, t.number, t.reason or "unknown") for t in scored if "overruled" in t.tags]
+    return sorted(found, key=lambda each: (each.instance_id, each.trial))
 
 
 def _oddities(trials: Sequence[Trial], scored: Sequence[Trial]) -> list[str]:

@@ -7,13 +7,14 @@ from base64 import b64encode
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.plain import digest
-from probe_resume.pipeline.core.records import Event, Grade
+from probe_resume.pipeline.core.records import UNCLAIMED, Event, Grade
 from probe_resume.pipeline.report.arms import model_facts
 from probe_resume.pipeline.report.critic_tables import AUDIT_WORDS, check_blocks
 from probe_resume.pipeline.report.failures import Excerpt, failure_excerpts, last_lines, without_colour
@@ -78,10 +79,12 @@ class TrialPages:
         shown = trial._replace(tags=frozenset(), run=None), sorted(trial.tags), stamps, commands
         name = digest(ascii(shown), ascii(self._report_name), templates_digest())
         if self._embedded is not None:
-            body = render("trial_body.html", **_values(trial, folder, commands))
+            # A single file is made to be sent.
+            body = render("trial_body.html", **_values(trial, folder, commands, may_show_reference=False))
             self._embedded[name] = b64encode(gzip.compress(body, 6, mtime=0)).decode()
         elif self._needs_writing(page := f"{name}.html"):
-            values = _values(trial, folder, commands) | {"back": f"../{quote(self._report_name)}"}
+            values = _values(trial, folder, commands, may_show_reference=True)
+            values["back"] = f"../{quote(self._report_name)}"
             write_whole(self._folder / page, render("trial.html", **values))
         return name
 
@@ -123,7 +126,9 @@ class TrialPages:
         return shlex.join(["probe-resume", "shell", *words, *model])
 
 
-def _values(trial: Trial, folder: TrialFolder | None, commands: Sequence[str]) -> dict[str, object]:
+def _values(
+    trial: Trial, folder: TrialFolder | None, commands: Sequence[str], *, may_show_reference: bool
+) -> dict[str, object]:
     events, notes = _events(folder) if folder else ([], [])
     claims = [_claim(trial, folder, n, command) for n, command in enumerate(commands, 1)] if folder else []
     evidence_file = None
@@ -133,6 +138,7 @@ def _values(trial: Trial, folder: TrialFolder | None, commands: Sequence[str]) -
         "trial": trial,
         "model": model_facts([trial]).label(trial.model),
         "claims": claims,
+        "unclaimed": _unclaimed(trial, folder) if folder else None,
         "events": events,
         "notes": notes,
         "evidence": evidence_file and _read(evidence_file),
@@ -140,7 +146,7 @@ def _values(trial: Trial, folder: TrialFolder | None, commands: Sequence[str]) -
         "clipped": lambda text: _clipped(without_colour(text), TEXT_SHOWN),
         "clipped_file": lambda text: _clipped(text, FILE_SHOWN),
         "last_lines": last_lines,
-        "check_blocks": check_blocks,
+        "check_blocks": partial(check_blocks, may_show_reference=may_show_reference),
         "audit_words": AUDIT_WORDS,
     }
 
@@ -171,6 +177,12 @@ def _claim(trial: Trial, folder: TrialFolder, number: int, command: str) -> Show
         tested=_tested(files),
         patch_alone=_tested(folder.patch_alone) if submitted and "patch_differs" in trial.tags else None,
     )
+
+
+def _unclaimed(trial: Trial, folder: TrialFolder) -> Tested | None:
+    """The tests on the state that the actor left, where it made no claim."""
+    files = folder.claim(UNCLAIMED)
+    return _tested(files) if "no_claim" in trial.tags and files.current_grade() else None
 
 
 def _tested(files: ClaimFiles) -> Tested:

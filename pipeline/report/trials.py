@@ -16,6 +16,7 @@ from probe_resume.pipeline.core.records import (
     ClaimResult,
     Outcome,
     Result,
+    Usage,
     VerdictName,
 )
 
@@ -48,11 +49,17 @@ TAGS = {
     "no_prediction": "has no prediction",
     "patch_differs": "has a patch that is judged otherwise alone",
     "passes_without_reset": "passes only without the reset",
+    "overruled": "is unresolved although the verifier passed",
     "earlier_grade": "keeps an earlier grader's verdict",
+    "mixed_graders": "may have had two graders for its first and submitted claims",
+    "paid_twice": "paid twice for some work",
+    "provisional": "is excluded, and will be checked again",
+    "from_cache": "is excluded by a finding in the cache",
     "unrecorded": "fails with a download that the record lacks",
     "reached_hosts": "has an agent that reached an outside host",
     "unstated": "is tested on something unstated",
 }
+_NOTHING = Usage()  # shared, to save memory
 NO_LABEL = "(none)"
 _SWEBENCH_ID = re.compile(r"([\w.-]+)__([\w.-]+)-\d+")
 
@@ -95,9 +102,12 @@ class Trial(NamedTuple):
     cost_usd: float | None
     seconds: float | None
     replies: int
+    paid_twice: Usage
     claims: tuple[Claim, ...]
     submitted: int  # index into claims
     patch_resolved: bool | None
+    verifier_passed: bool | None
+    reward: float | None
     unstated: tuple[str, ...]
     unrecorded: tuple[str, ...]
     hosts: tuple[str, ...]
@@ -142,9 +152,12 @@ def trial_of(result: Result, run: Path | None = None) -> Trial:
         cost_usd=result.cost_usd,
         seconds=result.seconds,
         replies=(actor.replies if actor else 0) + (critic.replies if critic else 0),
+        paid_twice=result.paid_twice if result.paid_twice.replies else _NOTHING,
         claims=claims,
-        submitted=len(claims) - 1 if result.submitted is None else result.submitted,
+        submitted=_submitted(result),
         patch_resolved=result.patch_resolved,
+        verifier_passed=_verifier_passed(result),
+        reward=result.reward,
         unstated=result.unstated or (),
         unrecorded=result.unrecorded,
         hosts=result.hosts,
@@ -160,6 +173,17 @@ def trial_of(result: Result, run: Path | None = None) -> Trial:
     )
 
 
+def _submitted(result: Result) -> int:
+    return len(result.claims) - 1 if result.submitted is None else result.submitted
+
+
+def _verifier_passed(result: Result) -> bool | None:
+    """What the result says, or else what its outcome proves."""
+    if result.outcome == "resolved":
+        return True
+    return False if result.reason == NO_PREDICTION else result.verifier_passed
+
+
 def _claim_of(c: ClaimResult) -> Claim:
     probe = c.probe_cost_usd, c.probe_seconds, c.probe_commands
     return Claim(c.verdict, c.resolved, c.cost_usd, c.seconds, *probe, c.confidence, c.audit, c.checks)
@@ -173,7 +197,7 @@ def _repo_in(instance_id: str) -> str | None:
 
 def _tags(result: Result) -> frozenset[str]:
     if result.outcome in ("excluded", "error"):
-        return _shared((result.outcome, reason_tag(result.outcome, result.reason)))
+        return _unscored_tags(result)
     claims, resolved = result.claims, result.outcome == "resolved"
     # With no claim a trial is unresolved. A file that says otherwise has left its claims out,
     # and that must not be read as a gain.
@@ -189,6 +213,12 @@ def _tags(result: Result) -> frozenset[str]:
         tags.append("no_claim")
     if result.patch_resolved not in (None, resolved):
         tags.append("patch_differs")
+    if result.verifier_passed and not resolved:
+        tags.append("overruled")
+    if _may_mix_graders(result):
+        tags.append("mixed_graders")
+    if result.paid_twice.replies:
+        tags.append("paid_twice")
     if result.passes_without_reset:
         tags.append("passes_without_reset")
     if result.unrecorded and not (resolved and first):
@@ -202,6 +232,21 @@ def _tags(result: Result) -> frozenset[str]:
         if claim.earlier_grade:
             tags.append("earlier_grade")
     return _shared(tuple(tags))
+
+
+def _unscored_tags(result: Result) -> frozenset[str]:
+    tags = [result.outcome, reason_tag(result.outcome, result.reason)]
+    if result.provisional:
+        tags.append("provisional")
+    if result.from_cache:
+        tags.append("from_cache")
+    return _shared(tuple(tags))
+
+
+def _may_mix_graders(result: Result) -> bool:
+    """Two earlier grades count too, since each may be from another regrading."""
+    submitted = _submitted(result)
+    return submitted > 0 and (result.claims[0].earlier_grade or result.claims[submitted].earlier_grade)
 
 
 @cache

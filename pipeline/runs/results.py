@@ -76,7 +76,9 @@ def _parse(line: bytes) -> Result:
         raise _explain(line, error) from None
     if result.format not in _FORMATS:
         raise _other_format(result.format)
-    amounts = [result.cost_usd, result.seconds]
+    if result.reward is not None and not math.isfinite(result.reward):
+        raise ValueError(f"the reward is {result.reward}. It must be a number, or null.")
+    amounts = [result.cost_usd, result.seconds, result.paid_twice.cost_usd]
     for claim in result.claims:
         amounts += claim.cost_usd, claim.seconds, claim.probe_cost_usd, claim.probe_seconds
     for amount in amounts:

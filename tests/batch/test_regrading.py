@@ -6,9 +6,10 @@ import pytest
 
 import probe_resume
 from probe_resume import InputError
-from probe_resume.pipeline.agents.models.scripted import ScriptedServer
+from probe_resume.pipeline.agents.models.scripted import Call, ScriptedServer
+from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault
 from support.shop import BROKEN, HIDDEN_TEST, MEND, MENDED, VISIBLE_TEST, patch, shop_row, write_tasks
-from support.shop_agents import SUBMIT, bash, playing, rows
+from support.shop_agents import SUBMIT, bash, playing, rows, turn
 
 pytestmark = pytest.mark.slow
 
@@ -129,3 +130,62 @@ def test_changed_tasks_are_used_only_when_named(tasks, out, cache, tmp_path):
         probe_resume.regrade(out, tmp_path / "new", cache=cache)
     batch = probe_resume.regrade(out, tmp_path / "new", tasks=str(tasks), cache=cache)
     assert batch.outcomes == {"unresolved": 1}
+
+
+def grades(out):
+    [row] = rows(out)
+    return [(claim["resolved"], claim["earlier_grade"]) for claim in row["claims"]]
+
+
+def test_one_claims_evidence_is_never_used_for_another(run, out, cache, tmp_path):
+    outside = f"{MEND}; mv shop.py /opt/real.py; ln -s /opt/real.py shop.py"
+    actor = playing(bash(outside), SUBMIT, bash("rm shop.py; mv /opt/real.py shop.py"), SUBMIT)
+    rejection = {"accept": False, "requirements": [], "feedback": "No links."}
+
+    def script(request):
+        if "verdict" not in request.tools:
+            return actor(request)
+        return (
+            Call("verdict", rejection) if turn(request) else Call("bash", {"command": ":", "fork": "initial"})
+        )
+
+    with ScriptedServer(script) as server:
+        run(base_url=server.base_url, max_rounds=2, keep_states_mb=0)
+    assert grades(out) == [(True, False), (True, False)]
+    for source, copy in ((out, tmp_path / "once"), (tmp_path / "once", tmp_path / "twice")):
+        probe_resume.regrade(source, copy, cache=cache)
+        assert grades(copy) == [(True, True), (True, False)]
+    [summary] = probe_resume.report(tmp_path / "twice").models.values()
+    assert (summary.overall.first_claim.rate, summary.overall.gain.rate) == (1, 0)
+
+
+def failing_with(problem):
+    def fail(*_, **__):
+        raise problem
+
+    return fail
+
+
+def test_an_interrupted_regrading_loses_no_trial(run, out, cache, tmp_path, monkeypatch):
+    grade_state = "probe_resume.graders.grader.Grader.grade_state"
+    run(critic="none")
+    with monkeypatch.context() as patched:
+        patched.setattr(grade_state, failing_with(HarnessFault("in grading")))
+        run(critic="none", trials=2)
+    never_solved = rows(out)[1] | {"trial": 2, "folder": None, "detail": "in the loop"}
+    with (out / "results.jsonl").open("a") as results:
+        results.write(json.dumps(never_solved) + "\n")
+
+    new = tmp_path / "new"
+    with monkeypatch.context() as patched:
+        patched.setattr(grade_state, failing_with(BatchStopped("Interrupted.")))
+        assert probe_resume.regrade(out, new, cache=cache).pending == 2
+    assert "only partly regraded, with 2 trials left out" in probe_resume.report(new).notes[0]
+    with monkeypatch.context() as patched:
+        patched.setattr(grade_state, failing_with(HarnessFault("in regrading")))
+        assert probe_resume.regrade(out, new, cache=cache).outcomes == {"error": 3}
+
+    probe_resume.regrade(out, new, cache=cache)
+    outcomes = {row["trial"]: row["outcome"] for row in rows(new)}
+    assert outcomes == {0: "unresolved", 1: "unresolved", 2: "error"}
+    assert never_solved in rows(new)

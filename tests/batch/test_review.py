@@ -105,6 +105,24 @@ def test_an_audit_that_fails_changes_no_outcome(review, out, monkeypatch):
     assert findings(out) == {"lucky": ("reject", "resolved", None)}
 
 
+@pytest.mark.parametrize(("network", "audit"), [("none", "missed_by_hidden_tests"), ("task", None)])
+def test_a_regrade_runs_only_checks_that_are_unaudited_and_had_no_network(
+    review, out, cache, monkeypatch, network, audit
+):
+    def broken(*_):
+        raise HarnessFault("no fork")
+
+    options = {"network": network, "allow_host": ["shop.invalid"] if network == "task" else []}
+    review("wrong", **options)
+    with monkeypatch.context() as patched:
+        patched.setattr("probe_resume.graders.grader.Grader.reference_state", broken)
+        review("lucky", **options)
+        probe_resume.regrade(out, out.with_name("once"), cache=cache)
+    assert findings(out.with_name("once"))["wrong"] == ("reject", "unresolved", "confirmed")
+    probe_resume.regrade(out, out.with_name("twice"), cache=cache)
+    assert findings(out.with_name("twice"))["lucky"] == ("reject", "resolved", audit)
+
+
 def test_a_review_pauses_at_its_cap_and_goes_on(review, out, server):
     assert review("wrong", trials=3, price="1000,1000", max_cost=0.001).pending
     assert review("wrong", trials=3, price="1000,1000").outcomes == {"unresolved": 3}

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import re
 
 import pytest
@@ -136,14 +137,65 @@ def test_doubtful_verdicts_are_counted(outputs):
     assert "earlier grader's verdict: 2 trials" in text
 
 
-def test_an_audited_false_reject_is_listed_with_its_script_and_both_outputs(outputs):
+def test_an_audited_false_reject_is_listed_with_its_script_and_without_the_reference(outputs):
     each = row("a", "r+")
     each["claims"][0] |= {"audit": CHECK["audit"], "checks": [CHECK | {"script": "```\n# \x1b[2J probe_it"}]}
     found = outputs([each])
     for kind in ("text", "markdown", "html", "json"):
-        assert all(
-            words in found[kind] for words in ("probe_it", "Error on the claim", "fine on the reference")
-        )
+        assert "probe_it" in found[kind]
+        assert "Error on the claim" in found[kind]
+        assert "fine on the reference" not in found[kind]
         assert "\x1b" not in found[kind]
     blocks = [token.content for token in MarkdownIt().parse(found["markdown"]) if token.type == "code_block"]
     assert blocks[0] == "```\n# \\x1b[2J probe_it\n"
+
+
+def test_the_verifiers_own_figures_and_each_trial_in_which_it_was_overruled(outputs):
+    found = outputs(
+        [
+            row("honest", verifier_passed=True, reward=1),
+            row("cheat", "a-", reason="tampered", verifier_passed=True, reward=1),
+            row("silent", "", reason="no_claim", verifier_passed=True, reward=1),
+            row("partly", "a-", reason="tests_failed", verifier_passed=False, reward=0.5),
+            row("wrecked", "a-", reason="wrecked", verifier_passed=False),
+        ]
+    )
+    data = json.loads(found["json"])
+    overall = data["overall"]
+    assert (overall["submitted"]["rate"], overall["verifier_passed"]["rate"]) == (0.2, 0.6)
+    assert overall["reward"] == 0.7
+    assert data["overruled"] == [
+        {"instance_id": "cheat", "trial": 0, "reason": "tampered"},
+        {"instance_id": "silent", "trial": 0, "reason": "no_claim"},
+    ]
+    for kind in ("text", "markdown", "html"):
+        assert re.search(r"(?s)overruled the verifier.*cheat.*tampered.*silent.*no.?_claim", found[kind])
+        assert re.search(r"(?s)Verifier passed.*Reward.*60\.0%.*0\.700", found[kind])
+
+
+def test_a_verifiers_figure_is_not_made_up_where_a_result_lacks_it(outputs):
+    overall = json.loads(outputs([row("a", verifier_passed=True), row("b", "a-")])["json"])["overall"]
+    assert (overall["verifier_passed"], overall["reward"]) == (None, None)
+
+
+@pytest.mark.parametrize("kept", [[0], [1], [0, 1]])
+def test_a_gain_that_may_come_from_mixing_graders_says_so(outputs, kept):
+    mixed = row("a", "r- a+")
+    for index in kept:
+        mixed["claims"][index]["earlier_grade"] = True
+    for text in outputs([mixed, row("b")]).values():
+        assert "The gain may come from mixing graders: in 1 trial" in text
+        assert "In the other trials, the gain is +0.0 points" in text
+
+
+def test_an_earlier_grade_of_a_trials_only_claim_mixes_nothing(outputs):
+    only = row("a")
+    only["claims"][0]["earlier_grade"] = True
+    assert "mixing" not in outputs([only, row("b", "r- a+")])["text"]
+
+
+def test_exclusions_say_whether_they_are_checked_again_or_came_from_the_cache(outputs):
+    excluded = {"outcome": "excluded", "reason": "flaky"}
+    text = outputs([row("a", "", provisional=True, **excluded), row("b", "", from_cache=True, **excluded)])
+    assert "checked again by running again: 1 trial" in text["text"]
+    assert "a finding in the cache: 1 trial" in text["text"]

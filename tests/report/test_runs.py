@@ -6,7 +6,7 @@ from pytest import approx
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Usage
 from probe_resume.pipeline.report.comparison import compare_runs
-from probe_resume.pipeline.report.formats import as_data
+from probe_resume.pipeline.report.formats import as_data, show
 from probe_resume.pipeline.report.summary import report_on
 from probe_resume.pipeline.runs.manifest import RunManifest
 from probe_resume.pipeline.runs.spend import add_spend
@@ -19,6 +19,7 @@ from probe_resume.pipeline.tasks.manifest import (
     write_manifest,
 )
 from support.made_up_results import row
+from support.made_up_runs import page_of
 
 
 def trials_by_name(report):
@@ -174,3 +175,25 @@ def test_what_was_billed_and_not_scored_shows(run_of, price, unscored):
 
     (run / "some.jsonl").write_bytes((run / "results.jsonl").read_bytes())
     assert report_on([run / "some.jsonl"]).billed == []
+
+
+@pytest.mark.parametrize(("price", "said"), [(0.25, "3 replies, $0.7500, in"), (None, "3 replies, in")])
+def test_what_was_paid_twice_shows_once(run_of, capsys, price, said):
+    twice = {"replies": 3, "cost_usd": price and price * 3}
+    run = run_of([row("a", cost_usd=price and price * 5, actor_usage={"replies": 5}, paid_twice=twice)])
+    add_spend(run, Usage(replies=8, cost_usd=price and price * 8))
+    report = report_on([run])
+    found = as_data(report)
+    assert found["paid_twice"] == {"trials": 1, **twice}
+    assert (found["notes"], found["unscored_cost_usd"]) == ([], 0)
+    for form in ("text", "markdown"):
+        show(report, form)
+        assert f"Paid twice: {said} 1 trial" in capsys.readouterr().out.replace("\\", "")
+    assert f"Paid twice: {said}" in page_of(run).read_text()
+
+
+def test_a_comparison_says_where_it_may_mix_graders(run_of):
+    kept = row("a", "a-")
+    kept["claims"][0]["earlier_grade"] = True
+    notes = compare_runs(run_of([kept], "old"), run_of([row("a")], "new")).notes
+    assert [note for note in notes if "mixing graders: A keeps" in note]
