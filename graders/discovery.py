@@ -10,7 +10,8 @@ from probe_resume.graders.evidence import network_line, quoting
 from probe_resume.graders.grader import SHORTEST_TEST_SECONDS
 from probe_resume.graders.judge import some
 from probe_resume.graders.listed import row_tests
-from probe_resume.graders.logs import PYTHON_PARSERS, read_log
+from probe_resume.graders.logs import PYTHON_PARSERS, read_results, readable_log
+from probe_resume.graders.logs.findings import one_status
 from probe_resume.graders.patches.apply import key_files
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.records import TestStatus
@@ -25,6 +26,7 @@ class Skipped(Ungradable):
 
 class _Results(NamedTuple):
     statuses: dict[str, TestStatus]
+    passes: dict[str, int]  # of each id that passed. In a log, several tests may have one id
     log: str
     timed_out: bool
 
@@ -49,10 +51,12 @@ def discover(key: ListedTests, initial: Snapshot, timeout: float) -> ListedTests
         ) as done:
             if done.report.crash:
                 raise HarnessFault(f"Our listener crashed inside the test runner: {done.report.crash}")
-            log = done.done.output
-            return _Results(
-                read_log(by_log, log) if by_log else done.report.statuses, log, bool(done.timed_out)
-            )
+            log, timed_out = done.done.output, bool(done.timed_out)
+            if by_log:
+                return _from_log(by_log, log, timed_out)
+            statuses = done.report.statuses
+            passes = {test: 1 for test, status in statuses.items() if status == "passed"}
+            return _Results(statuses, passes, log, timed_out)
 
     began = time.monotonic()
     fixed = run(fix, timeout)
@@ -60,19 +64,47 @@ def discover(key: ListedTests, initial: Snapshot, timeout: float) -> ListedTests
         raise Ungradable("invalid_task", f"The tests did not finish in {timeout:g} seconds.", fixed.log)
     # The fault may be a hang.
     patience = min(timeout, max(SHORTEST_TEST_SECONDS, _TIMES_THE_FIX * (time.monotonic() - began)))
-    passing = fixed.having("passed")
-    unfixed = run({}, patience) if passing else fixed
-    before = set(unfixed.having("passed"))
-    if before.issuperset(passing):
+    unfixed = run({}, patience) if fixed.passes else fixed
+    before = unfixed.passes
+    mended = [test for test, passes in fixed.passes.items() if passes > before.get(test, 0)]
+    in_the_fix = _brought_by_the_fix(mended, key.reference_patch) if by_log else set()
+    if in_the_fix.issuperset(mended):
         raise _no_target(fixed, key)
-    after = set(run(fix, timeout).having("passed"))
-    again = before if unfixed.timed_out else set(run({}, patience).having("passed"))
-    steady = [test for test in passing if test in after and (test in before) == (test in again)]
-    if not (targets := tuple(test for test in steady if test not in before)):
-        unsteady = [test for test in passing if test not in before]
-        raise Ungradable("flaky", f"The results of these vary: {some(unsteady)}", fixed.log)
-    kept = tuple(test for test in steady if test in before)
+    after = run(fix, timeout).passes
+    again = before if unfixed.timed_out else run({}, patience).passes
+    steady = [
+        test
+        for test, passes in fixed.passes.items()
+        if after.get(test) == passes and again.get(test) == before.get(test)
+    ]
+    wanted = set(mended) - in_the_fix
+    if not (targets := tuple(test for test in steady if test in wanted)):
+        raise Ungradable("flaky", f"The results of these vary: {some(sorted(wanted))}", fixed.log)
+    kept = tuple(test for test in steady if test in before and test not in wanted)
     return key.model_copy(update={"fail_to_pass": targets, "pass_to_pass": kept})
+
+
+def _from_log(parser: str, log: str, timed_out: bool) -> _Results:
+    results = read_results(parser, log)
+    statuses, passes = {}, {}
+    for test in results.tests():
+        found = [status for _, status in results.under(test)]
+        statuses[test] = one_status(found)
+        if statuses[test] == "passed":
+            passes[test] = found.count("passed")
+    return _Results(statuses, passes, readable_log(parser, log), timed_out)
+
+
+def _brought_by_the_fix(tests: list[str], fix: bytes) -> set[str]:
+    """Those that lie in the fix's own source, such as Rust's unit tests. No other fix would have them."""
+    patch = fix.decode(errors="replace")
+    files = set(re.findall(r"(?m)^\+\+\+ b/(.+?)\t?$", patch))
+    added, removed = (set(re.findall(rf"(?m)^[{sign}].*?\bfn (\w+)\(\)", patch)) for sign in "+-")
+    return {
+        test
+        for test in tests
+        if re.split(" - | > ", test)[0] in files or test.rpartition("::")[2] in added - removed
+    }
 
 
 def _no_target(fixed: _Results, key: ListedTests) -> Ungradable:

@@ -12,7 +12,15 @@ from probe_resume.graders.hidden_tests import FRESH_TEMP, HiddenTests, Run
 from probe_resume.graders.ids import Names, is_in_group, real_ids
 from probe_resume.graders.interface import Graded
 from probe_resume.graders.judge import Behind, judge, judge_reference
-from probe_resume.graders.logs import PYTHON_PARSERS, read_log, require_reader
+from probe_resume.graders.logs import (
+    PYTHON_PARSERS,
+    LogResults,
+    read_log,
+    read_results,
+    readable_log,
+    require_reader,
+)
+from probe_resume.graders.namesakes import tests_behind, unlisted_failures
 from probe_resume.graders.policy import ResettingGrader
 from probe_resume.graders.script import Script
 from probe_resume.pipeline.core.errors import Ungradable
@@ -52,11 +60,21 @@ class ListedGrader(ResettingGrader):
         return replace(tests, script=tests.script.keeping_version(self.initial), in_python=self._in_python)
 
     def tests_began(self, log: str) -> bool:
-        return self._in_python or bool(read_log(self._parser, log))
+        # `log` is the readable one, in which Go's events have become text.
+        parser = "parse_log_gotest" if self._parser == "parse_log_go_json" else self._parser
+        return self._in_python or bool(read_log(parser, log))
+
+    def log_of(self, run: Run) -> str:
+        return readable_log(self._parser, run.done.output)
 
     def judge(self, run: Run, log: str, reference: Grade | None, *, is_reference: bool) -> Graded:
+        by = self._judge_by_runner if self._in_python else self._judge_by_log
+        return Graded(by(run, reference, is_reference=is_reference), log)
+
+    def _judge_by_runner(self, run: Run, reference: Grade | None, *, is_reference: bool) -> Grade:
+        """Our listener has reported. The log counts only for ids that are no test of the runner's."""
         report, lists = run.report, (self._targets, self._kept)
-        reported = _reported(report, self.listed) if self._in_python and not report.crash else {}
+        reported = {} if report.crash else _reported(report, self.listed)
         unknown = [x for x in self.listed if x not in reported]
         logged = self._logged(run, unknown) if unknown else {}
         if is_reference or reference:  # what was skipped with its file or class is never named
@@ -67,7 +85,7 @@ class ListedGrader(ResettingGrader):
         else:
             # The best that could be said for the candidate. If even that fails, nothing else matters.
             grade = judge(*lists, {**logged, **reported}, reference)
-            if self._in_python and logged and (reference or grade.resolved):
+            if logged and (reference or grade.resolved):
                 behind = (reference or self.own_reference()).behind
                 from_log = {
                     x: tests
@@ -75,15 +93,43 @@ class ListedGrader(ResettingGrader):
                     if IN_THE_LOG in behind.get(x, {}) or (report.crash and "failed" in tests.values())
                 }
                 grade = judge(*lists, from_log | reported, reference)
-        by_log = not self._in_python or any(IN_THE_LOG in grade.behind.get(x, {}) for x in self._targets)
-        return Graded(grade, log).amended(read_from="log" if by_log else "runner")
+        by_log = any(IN_THE_LOG in grade.behind.get(x, {}) for x in self._targets)
+        return grade.model_copy(update={"read_from": "log" if by_log else "runner"})
+
+    def _judge_by_log(self, run: Run, reference: Grade | None, *, is_reference: bool) -> Grade:
+        """No runner reports to us, so the log decides."""
+        results, lists = self._results(run), (self._targets, self._kept)
+        unnamed = self._unnamed(run, results)
+        if is_reference:
+            may_fail = unlisted_failures(self.listed, results)
+            grade = judge_reference(*lists, {**unnamed, **tests_behind(self.listed, results, {}, may_fail)})
+            return grade.model_copy(update={"read_from": "log", "unlisted_failures": may_fail})
+        standard = reference
+        if standard is None and self.has_reference and self._may_pass(results):
+            standard = self.own_reference()  # only its log shows how many tests share an id
+        known, may_fail = (standard.behind, standard.unlisted_failures) if standard else ({}, {})
+        grade = judge(*lists, {**unnamed, **tests_behind(self.listed, results, known, may_fail)}, reference)
+        return grade.model_copy(update={"read_from": "log"})
+
+    def _may_pass(self, results: LogResults) -> bool:
+        """Whether each target passed at least once."""
+        return all(any(status == "passed" for _, status in results.under(name)) for name in self._targets)
+
+    def _results(self, run: Run) -> LogResults:
+        return read_results(self._parser, self.tests().script.test_output(run.done.output))
 
     def _logged(self, run: Run, listed: list[str]) -> Behind:
-        statuses = read_log(self._parser, self.tests().script.test_output(run.done.output))
-        if self._row.eval_type == "fail_only" and (statuses or run.done.exit_code == 0):
-            # These runners name only what fails, and that may have been in the part that was lost.
-            statuses = {x: statuses.get(x, "missing" if run.done.truncated else "passed") for x in listed}
-        return {x: {IN_THE_LOG if self._in_python else x: statuses[x]} for x in listed if x in statuses}
+        results = self._results(run)
+        statuses = results.statuses()
+        statuses |= {name: tests[name] for name, tests in self._unnamed(run, results).items()}
+        return {name: {IN_THE_LOG: statuses[name]} for name in listed if name in statuses}
+
+    def _unnamed(self, run: Run, results: LogResults) -> Behind:
+        """The listed tests that the log does not name, where the runner names only what fails."""
+        if self._row.eval_type != "fail_only" or not (results.tests() or run.done.exit_code == 0):
+            return {}
+        status: TestStatus = "missing" if run.done.truncated else "passed"  # a failure may have been lost
+        return {name: {name: status} for name in self.listed if not results.under(name)}
 
 
 def row_tests(key: ListedTests, initial: Snapshot, hidden: Files, timeout: float) -> HiddenTests:

@@ -11,6 +11,7 @@ from probe_resume.graders.hidden_tests import FRESH_TEMP, HiddenTests, Run
 from probe_resume.graders.ids import Names
 from probe_resume.graders.interface import Graded
 from probe_resume.graders.judge import judge, judge_reference
+from probe_resume.graders.namesakes import passing_namesakes
 from probe_resume.graders.policy import ResettingGrader
 from probe_resume.graders.script import Script
 from probe_resume.pipeline.core.errors import Ungradable
@@ -57,7 +58,9 @@ class ProGrader(ResettingGrader):
     def judge(self, run: Run, log: str, reference: Grade | None, *, is_reference: bool) -> Graded:
         logged, complaint = self._parse(log)
         found = {
-            name: {name: "passed" if "passed" in statuses else worst(*statuses)}
+            name: passing_namesakes(name, statuses.count("passed"))
+            if "passed" in statuses
+            else {name: worst(*statuses)}
             for name, statuses in logged.items()
         }
         lists = (self._pro.fail_to_pass, self._pro.pass_to_pass)

@@ -47,8 +47,8 @@ def require(parser: str, ours: Iterable[str]) -> None:
     raise InputError(message)
 
 
-def read(parser: str, log: str) -> Iterator[Finding]:
-    done = _ask([str(CPU_SECONDS), *_PARTS.get(parser, [parser])], log)
+def read(parser: str, lines: list[str]) -> Iterator[Finding]:
+    done = _ask([str(CPU_SECONDS), *_PARTS.get(parser, [parser])], "\n".join(lines))
     if done.returncode == -signal.SIGVTALRM:  # the graded code wrote this log, so it is no fault of ours
         return
     if done.returncode:

@@ -4,7 +4,11 @@ import json
 import os
 import signal
 import sys
+from collections import Counter
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
+
+_BROKEN_REPORT = (ValueError, LookupError, TypeError, RecursionError)
 
 
 def answer(arguments: list[str]) -> list[object]:
@@ -19,10 +23,22 @@ def answer(arguments: list[str]) -> list[object]:
     signal.setitimer(signal.ITIMER_VIRTUAL, float(seconds))  # CPU time, so that load changes no verdict
     findings: list[object] = []
     for parse in [PARSER_REGISTRY[name] for name in names]:
-        # A broken report, in which no test is seen to pass.
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            findings.extend(parse(log, None).items())
+        with suppress(*_BROKEN_REPORT):  # in which no test is seen to pass
+            statuses = parse(log, None)
+            passes = passing_lines(parse, log)
+            for test, status in statuses.items():
+                times = max(1, passes[test]) if status == "PASSED" else 1
+                findings += [(test, status)] * times
     return findings
+
+
+def passing_lines(parse: Callable[[str, None], dict[str, str]], log: str) -> Counter[str]:
+    """How many lines, each read by itself, pass each test. A parser keeps only the last of its namesakes."""
+    passes: Counter[str] = Counter()
+    for line, times in Counter(log.split("\n")).items():
+        with suppress(*_BROKEN_REPORT):
+            passes.update({test: times for test, status in parse(line, None).items() if status == "PASSED"})
+    return passes
 
 
 if __name__ == "__main__":

@@ -11,9 +11,12 @@ Reader = Callable[[list[str]], Iterator[Finding]]  # takes lines without colours
 _WEAKEST_FIRST: tuple[TestStatus, ...] = ("missing", "skipped", "xfailed", "passed", "failed")
 
 
+def one_status(statuses: Iterable[TestStatus]) -> TestStatus:
+    return max(statuses, key=_WEAKEST_FIRST.index, default="missing")
+
+
 def settle(findings: Iterable[Finding]) -> dict[str, TestStatus]:
     statuses: dict[str, TestStatus] = {}
     for test, status in findings:
-        if test:
-            statuses[test] = max(status, statuses.get(test, status), key=_WEAKEST_FIRST.index)
+        statuses[test] = one_status([status, statuses.get(test, status)])
     return statuses

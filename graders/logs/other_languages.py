@@ -1,4 +1,4 @@
-"""Go, Rust, Java, PHP and Ruby runners."""
+"""Java, PHP and Ruby runners."""
 
 import re
 from collections import deque
@@ -6,41 +6,6 @@ from collections.abc import Iterator
 
 from probe_resume.graders.logs.findings import Finding
 from probe_resume.pipeline.core.records import TestStatus
-
-_GO_WORDS: dict[str, TestStatus] = {"PASS": "passed", "FAIL": "failed", "SKIP": "skipped"}
-# Not anchored: it follows whatever a test printed without a line end.
-_GO_RESULT = re.compile(r"--- (PASS|FAIL|SKIP): (\S++) \([\d.]++ ?s(?:econds)?\)")
-
-
-def read_go(lines: list[str]) -> Iterator[Finding]:
-    """`go test -v`. Ids are test names, with subtests as `Test/sub`."""
-    for line in lines:
-        for word, test in _GO_RESULT.findall(line):
-            yield test, _GO_WORDS[word]
-
-
-_CARGO_WORDS: dict[str, TestStatus] = {"ok": "passed", "FAILED": "failed", "ignored": "skipped"}
-
-
-def read_cargo(lines: list[str]) -> Iterator[Finding]:
-    """`cargo test`. Ids are paths such as `module::tests::name`."""
-    running = ""
-    listing_failures = False
-    for line in lines:
-        if listing_failures and line.startswith("    "):
-            yield line.strip(), "failed"
-            continue
-        listing_failures = line == "failures:"
-        result = line.strip()
-        name, dots, rest = f"{result} ".partition(" ... ")
-        if dots and name.startswith("test "):
-            running = name.removeprefix("test ").removesuffix(" - should panic").strip()
-            result = rest.strip()
-        # With one thread, what a test prints comes between its name and its result.
-        if running and (status := _CARGO_WORDS.get("ignored" if result.startswith("ignored, ") else result)):
-            yield running, status
-            running = ""
-
 
 _SELECTION = re.compile(r"-Dtest=([^\s']++)")
 # Only a module's totals: a class's own line goes on to give a time, and counts tries that were repeated.
@@ -101,6 +66,10 @@ def read_phpunit(lines: list[str]) -> Iterator[Finding]:
                 suite = line[: qualified.start()]
             elif not before.strip() and _BARE_CLASS.fullmatch(line) and _status(after):
                 suite = line  # a class in no namespace
+
+
+def steady_phpunit_id(test: str) -> str:
+    return _TIME.sub("", test)
 
 
 def _status(line: str) -> TestStatus | None:

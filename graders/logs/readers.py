@@ -1,39 +1,40 @@
 """Which reader goes with which `log_parser`."""
 
 import re
+from functools import partial
 
-from probe_resume.graders.logs import borrowed, javascript, pytest_output
-from probe_resume.graders.logs.findings import Reader, settle
+from probe_resume.graders.logs import borrowed, cargo, go, javascript, other_languages, pytest_output
 from probe_resume.graders.logs.junit import read_junit
-from probe_resume.graders.logs.other_languages import (
-    read_cargo,
-    read_go,
-    read_maven,
-    read_phpunit,
-    read_rspec,
-)
+from probe_resume.graders.logs.results import LogFormat, LogResults
 from probe_resume.graders.logs.sympy_output import read_sympy
 from probe_resume.graders.logs.unittest_output import read_unittest
 from probe_resume.pipeline.core.records import TestStatus
 
-_IN_PYTHON: dict[Reader, str] = {
-    pytest_output.read_pytest: "pytest pytest_v2 astroid astropy flask marshmallow pvlib pyvista scikit "
-    "seaborn sphinx sqlfluff xarray",
-    pytest_output.read_with_short_paths: "pytest_options pydicom pylint requests",
-    pytest_output.read_with_button_numbers: "matplotlib",
-    read_unittest: "django unittest",
-    read_sympy: "sympy",
+_IN_PYTHON: dict[LogFormat, str] = {
+    LogFormat(pytest_output.read_pytest): "pytest pytest_v2 astroid astropy flask marshmallow pvlib pyvista "
+    "scikit seaborn sphinx sqlfluff xarray",
+    LogFormat(pytest_output.read_with_short_paths): "pytest_options pydicom pylint requests",
+    LogFormat(pytest_output.read_with_button_numbers): "matplotlib",
+    LogFormat(read_unittest): "django unittest",
+    LogFormat(read_sympy): "sympy",
 }
-_NAMES: dict[Reader, str] = {
+_NAMES: dict[LogFormat, str] = {
     **_IN_PYTHON,
-    read_go: "gotest",
-    read_cargo: "cargo",
-    javascript.read_jest: "jest jest_json immutable_js",
-    javascript.read_vitest: "vitest",
-    read_maven: "maven",
-    read_phpunit: "phpunit",
-    read_rspec: "rspec_transformed_json",
-    read_junit: "junit_xml",
+    LogFormat(go.read_go): "gotest",
+    LogFormat(go.read_go_events, readable=go.events_as_text): "go_json",
+    LogFormat(cargo.read_cargo, steady_id=cargo.steady_cargo_id, is_doctest=cargo.is_doctest): "cargo",
+    LogFormat(javascript.read_jest, steady_id=javascript.steady_jest_id): "jest jest_json immutable_js",
+    LogFormat(
+        javascript.read_vitest,
+        steady_id=javascript.steady_vitest_id,
+        other_id=javascript.cut_vitest_id,
+        is_test=javascript.is_vitest_test,
+    ): "vitest",
+    LogFormat(javascript.read_json_report, readable=javascript.without_json_report): "jest_report",
+    LogFormat(other_languages.read_maven): "maven",
+    LogFormat(other_languages.read_phpunit, steady_id=other_languages.steady_phpunit_id): "phpunit",
+    LogFormat(other_languages.read_rspec): "rspec_transformed_json",
+    LogFormat(read_junit): "junit_xml",
 }
 READERS = {f"parse_log_{name}": reader for reader, names in _NAMES.items() for name in names.split()}
 PYTHON_PARSERS = {f"parse_log_{name}" for names in _IN_PYTHON.values() for name in names.split()}
@@ -48,9 +49,21 @@ def require_reader(parser: str) -> None:
         borrowed.require(parser, ours=READERS)
 
 
-def read_log(parser: str, log: str) -> dict[str, TestStatus]:
-    """The status of each test in `log`. A test appears under every id that rows may list it by."""
+def read_results(parser: str, log: str) -> LogResults:
+    """Every result in `log`."""
     require_reader(parser)
     if parser not in READERS:
-        return settle(borrowed.read(parser, log))
-    return settle(READERS[parser](_LINE_END.split(_TERMINAL_CODE.sub("", log))))
+        log_format = LogFormat(partial(borrowed.read, parser))
+        return LogResults(log_format, log_format.read([log]))
+    lines = _LINE_END.split(_TERMINAL_CODE.sub("", log))
+    return LogResults(READERS[parser], READERS[parser].read(lines))
+
+
+def read_log(parser: str, log: str) -> dict[str, TestStatus]:
+    """The status of each test in `log`. A test appears under every id that rows may list it by."""
+    return read_results(parser, log).statuses()
+
+
+def readable_log(parser: str, log: str) -> str:
+    """The log as people should see it, without any report that is meant for programs."""
+    return READERS[parser].readable(log) if parser in READERS else log

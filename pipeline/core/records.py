@@ -99,6 +99,7 @@ class Grade(Record):
     pass_to_pass: dict[str, TestStatus] = {}
     failures: tuple[str, ...] = ()  # the listed ids that count against it
     behind: dict[str, dict[str, TestStatus]] = {}  # the real tests behind each id that is not one's name
+    unlisted_failures: dict[str, int] = {}  # of the reference: failing tests that an id cannot be told from
     read_from: Literal["runner", "log"] | None = None  # where the statuses came from
     tamper_signs: tuple[str, ...] = ()  # what code did to the runner while the tests ran
     reward: float | None = None  # Harbor

@@ -121,7 +121,7 @@ def test_another_language_is_told_what_to_give_and_then_gets_a_task(cli, docker_
     folder = commit(tmp_path / "a", "start", {"go.mod": "", "a.go": "wrong\n"})
     commit(folder, "fix", {"a.go": "right\n", "a_test.go": check})
     refused = cli("make-task", folder, "HEAD")
-    assert refused.returncode == 2 and "--image" in refused.stderr and "go test -v" in refused.stderr
+    assert refused.returncode == 2 and "--image" in refused.stderr and "go test ./..." in refused.stderr
     given = ("--image", docker_settings.base_image, "--test-command", "sh {tests}", "--log-parser", "gotest")
     made = cli("make-task", folder, "HEAD", *given, "--backend", "docker")
     assert made.returncode == 0, made.stderr

@@ -25,6 +25,7 @@ from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.tasks.authoring.commits import FixCommit
 from probe_resume.pipeline.tasks.authoring.options import AuthoringOptions, with_tests
 from probe_resume.pipeline.tasks.authoring.python_environment import PythonEnvironments
+from probe_resume.pipeline.tasks.authoring.runners import runner_command
 from probe_resume.pipeline.tasks.authoring.statements import StatementWriter, UnfitStatement
 from probe_resume.pipeline.tasks.formats.swebench import swebench_task
 from probe_resume.pipeline.tasks.leaks import without_leaks
@@ -38,20 +39,12 @@ _EASY_LINES, _MEDIUM_LINES = 10, 50
 # Of several tries at one commit, the one that got furthest gives the cause.
 _BY_PROGRESS = ("environment", "reference_fails", "skipped", "passes_unpatched")
 _INDEX_IS_DOWN = re.compile(r"error sending request|Failed to fetch:")
-_PARSERS = {
-    r"\bgo test|gotestsum": "gotest",
-    r"\bcargo ": "cargo",
-    r"\bvitest": "vitest",
-    r"\bjest": "jest",
-    r"\bmvnw?\b": "maven",
-    r"phpunit": "phpunit",
-}
 _OTHER_LANGUAGES = {
-    "go.mod": ("Go", "go test -v ./..."),
+    "go.mod": ("Go", "go test ./..."),
     "Cargo.toml": ("Rust", "cargo test --offline --no-fail-fast"),
-    "package.json": ("JavaScript", "npx jest --verbose {tests}"),
+    "package.json": ("JavaScript", "npx jest {tests}"),
     "pom.xml": ("Java", "mvn -o test"),
-    "composer.json": ("PHP", "vendor/bin/phpunit --testdox {tests}"),
+    "composer.json": ("PHP", "vendor/bin/phpunit {tests}"),
 }
 
 
@@ -70,12 +63,10 @@ class TaskMaker:
     def __init__(
         self, options: AuthoringOptions, writer: StatementWriter, backends: Backends, folder: Path
     ) -> None:
-        self._options, self._writer, self._backends, self._folder = options, writer, backends, folder
+        command, self._parser = runner_command(options.test_command or "", options.log_parser)
+        self._options = options.model_copy(update={"test_command": command or None})
+        self._writer, self._backends, self._folder = writer, backends, folder
         self._cache = backends.settings.cache
-        command = options.test_command or ""
-        likely = (name for pattern, name in _PARSERS.items() if re.search(pattern, command))
-        parser = options.log_parser or next(likely, None)
-        self._parser = parser and f"parse_log_{parser.removeprefix('parse_log_')}"
         if self._parser:
             require_reader(self._parser)
 
