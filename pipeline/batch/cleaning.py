@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probe_resume.pipeline.core.cache import disk_usage, hold_cache, remove
-from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
+from probe_resume.pipeline.core.user_namespaces import SandboxUsers, sandbox_users
 from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.images.store import GB, ImageStore, total
 from probe_resume.pipeline.sandbox.images.unpacked import UnpackedImages
-from probe_resume.pipeline.sandbox.layers.store import LayerStore
+from probe_resume.pipeline.sandbox.layers.store import LayerStore, store_folder
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def cache_parts(settings: SandboxSettings, kinds: Collection[str], *, to_free: b
         return
     with ExitStack() as held:
         held.enter_context(hold_cache(cache, alone=to_free))
-        layers = [path for path in cache.iterdir() if re.fullmatch(r"layers-\d+(\.partial)?", path.name)]
+        layers = [path for path in cache.iterdir() if re.fullmatch(r"layers-[-\d]+(\.partial)?", path.name)]
         found = {("environments", "built environments and unpacked images"): layers} | {
             (name, about): _entries(cache / name) for name, about in _FOLDERS.items()
         }
@@ -102,11 +103,13 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _image_stores(settings: SandboxSettings, held: ExitStack) -> Iterator[ImageStore[Any]]:
-    """Root has one folder of layers for the live backend, and an unprivileged user's for the local one."""
-    for folder in sorted(settings.cache.glob("layers-*")):
-        if (user := folder.name.removeprefix("layers-")).isdecimal() and os.geteuid() in (0, int(user)):
-            layers = LayerStore(settings.cache, None if int(user) == os.geteuid() else int(user))
-            yield UnpackedImages(held.enter_context(closing(layers)), None)
+    """Root has one folder of layers for the live backend, and another for the local one."""
+    kinds_of_users: list[SandboxUsers | None] = [None] if os.geteuid() == 0 else []
+    with suppress(HarnessFault, OSError):  # the local backend does not work here
+        kinds_of_users.append(sandbox_users())
+    for users in kinds_of_users:
+        if store_folder(settings.cache, users).is_dir():
+            yield UnpackedImages(held.enter_context(closing(LayerStore(settings.cache, users))), None)
     if engine := _docker(settings, held):
         yield engine.images
 

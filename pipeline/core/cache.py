@@ -4,14 +4,16 @@ import fcntl
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from probe_resume.pipeline.core.errors import InputError
+from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.paths import user_path
+from probe_resume.pipeline.core.user_namespaces import sandbox_users
 
 
 def default_cache() -> Path:
@@ -64,12 +66,22 @@ def cached(entry: Path, build: Callable[[Path], object]) -> Path:
 def disk_usage(paths: Iterable[Path]) -> int:
     """In bytes."""
     names = b"\0".join(map(bytes, paths))
-    usage = subprocess.run(["xargs", "-0r", "du", "-sk", "--"], input=names, capture_output=True).stdout
+    command = [*_past_sandbox_users(), "xargs", "-0r", "du", "-sk", "--"]
+    usage = subprocess.run(command, input=names, capture_output=True).stdout
     return 1024 * sum(map(int, re.findall(rb"^(\d+)\t", usage, re.MULTILINE)))
 
 
 def remove(path: Path) -> None:
-    """Delete a tree that a sandbox wrote. Unlike shutil, these cope with any depth and any mode."""
+    """Delete a tree that a sandbox wrote. Unlike shutil, these cope with any depth, mode and owner."""
     if os.path.lexists(path) and subprocess.run(["rm", "-rf", "--", path], capture_output=True).returncode:
-        subprocess.run(["chmod", "-R", "u+rwX", "--", path], capture_output=True)
-        subprocess.run(["rm", "-rf", "--", path], capture_output=True)
+        if not (prefix := _past_sandbox_users()):
+            subprocess.run(["chmod", "-R", "u+rwX", "--", path], capture_output=True)
+        subprocess.run([*prefix, "rm", "-rf", "--", path], capture_output=True)
+
+
+def _past_sandbox_users() -> list[str]:
+    """The start of a command line with which an ordinary user reaches the files of a sandbox's users."""
+    if sys.platform == "linux" and os.geteuid():
+        with suppress(HarnessFault, OSError):  # then no sandbox of ours has run here
+            return sandbox_users().as_overseer()
+    return []

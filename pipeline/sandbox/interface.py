@@ -6,11 +6,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from io import BytesIO
 from os import fsdecode
-from typing import ClassVar, Literal, Protocol, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Protocol, Self
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
-from probe_resume.pipeline.environments.archives import StoredFile
-from probe_resume.pipeline.environments.spec import Environment, Source
+from probe_resume.pipeline.runs.state_store import CannotSave, Layers, StateStore
+
+if TYPE_CHECKING:  # these are slow to import, and the overseer needs this module
+    from probe_resume.pipeline.environments.archives import StoredFile
+    from probe_resume.pipeline.environments.spec import Environment, Source
 
 MAX_OUTPUT_BYTES = 16_000
 MAX_READ_BYTES = 256 * 2**20
@@ -45,17 +48,11 @@ class Entry:
     mtime_ns: int | None = field(default=None, compare=False)  # None: now
 
 
-@dataclass(frozen=True)
-class FileVersion:
-    size: int
-    stamp: object  # differs whenever the file may
-
-
 # Paths are absolute and literal: no symbolic link in them is ever followed. None deletes, with
 # all that lies below. Missing parents are created, replacing any file or link in their way.
 Files = Mapping[str, Entry | None]
 Change = Literal["added", "modified", "deleted"]
-StoredLayer = tuple[str, Callable[[], Iterable[StoredFile]]]  # a name for its content, and its files
+StoredLayer = tuple[str, Callable[[], Iterable["StoredFile"]]]  # a name for its content, and its files
 
 
 def is_within(path: str, folders: Collection[str]) -> bool:
@@ -68,7 +65,7 @@ class Shell(Protocol):
     def run(self, command: str, timeout: float, max_output: int = MAX_OUTPUT_BYTES) -> CommandResult:
         """Run a command. A time-out kills what it started and leaves the shell usable.
 
-        Raises Wrecked where no shell can run any more.
+        Calls that overlap take turns. Raises Wrecked where no shell can run any more.
         """
 
 
@@ -110,18 +107,12 @@ class Sandbox(Resource):
             "This backend's sandboxes cannot have a proxy, so it cannot be used with --network."
         )
 
-    def file_versions(self, skipped: Collection[str] = ()) -> dict[str, FileVersion | None]:
-        """The paths that a snapshot's `changes` would give, but for `skipped` and all below. None: deleted.
+    def save(self, store: StateStore, left_out: Collection[str] = ()) -> Layers:
+        """Store what has changed since the last call, or since this sandbox began, for `Snapshot.resume`.
 
-        Checkpoints read a file again only when its version changes, so a backend should know better.
+        The paths in `left_out` count as unchanged, with all below them. Raises CannotSave or Wrecked.
         """
-        with self.snapshot() as state:
-            changes = state.changes().items()
-        return {
-            path: None if change == "deleted" else FileVersion(0, object())
-            for path, change in changes
-            if not is_within(path, skipped)
-        }
+        raise CannotSave("this backend does not save states")
 
 
 class Snapshot(Resource):
@@ -131,6 +122,7 @@ class Snapshot(Resource):
     identity: str  # of the prepared state that this descends from; changes with its content
     lost_processes: tuple[str, ...] = ()  # were running when it was taken, and are not in its forks
     holds_processes: bool = False  # besides the shell, so its files alone are not the whole state
+    keeps_processes: bool = False  # snapshots of its forks would hold any that ran
 
     @abstractmethod
     def fork(self, files: Files | None = None, *, read_only: bool = False) -> Sandbox:
@@ -155,13 +147,38 @@ class Snapshot(Resource):
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
         """Those of `paths` that exist, read without running anything. May raise TooLarge."""
 
+    def special_changes(self) -> set[str]:
+        """The paths that differ from the prepared state in more than `changes` and `read` show.
+
+        That is an owner, an ACL or another attribute, a hard link, a pipe, or the mode of an old folder.
+        """
+        return set()
+
+    def save(self, store: StateStore) -> Layers:
+        """Store all in which its files differ from the prepared state's. Raises CannotSave."""
+        raise CannotSave("this backend does not save states")
+
+    def restore(self, saved: Layers, store: StateStore) -> "Snapshot":
+        """The prepared state that this descends from, with saved layers over it. Runs nothing.
+
+        Raises Damaged where the store lacks part of them.
+        """
+        raise HarnessFault("This backend cannot restore a saved state.")
+
+    def resume(self, saved: Layers, store: StateStore, *, read_only: bool = False) -> Sandbox:
+        """A fork of this state in the place of an earlier one, whose saves gave these layers.
+
+        Its own first save holds these changes too. Raises Damaged where the store lacks part of them.
+        """
+        raise HarnessFault("This backend cannot restore a saved state.")
+
     def stored_layers(self) -> Iterator[StoredLayer]:
         """A prepared state's files from the bottom up, to be searched for the answer.
 
         A backend whose states share layers should give each by itself, so that it is read only once.
         """
 
-        def files() -> Iterator[StoredFile]:
+        def files() -> Iterator["StoredFile"]:
             with self.fork() as sandbox:
                 sandbox.shell.run(f"find / -xdev -type f -size -{MAX_READ_BYTES}c -print0 >/.files", 3600)
                 paths = dict(sandbox.read(["/.files"]))["/.files"].data.split(b"\0")[:-1]
@@ -178,21 +195,22 @@ class Backend(Resource):
     """
 
     name: ClassVar[str]
+    one_user_remedy: str | None = None  # how to get more users, where its sandboxes have only root
 
     @abstractmethod
     def check(self) -> None:
         """Prove, by really doing it, that isolation works here."""
 
-    def obstacle(self, environment: Environment) -> str | None:
+    def obstacle(self, environment: "Environment") -> str | None:
         """Why this backend cannot get that environment on this machine, with the remedy. Cheap."""
         return None
 
-    def host_programs(self, environment: Environment) -> dict[str, str]:
+    def host_programs(self, environment: "Environment") -> dict[str, str]:
         """What that environment borrows from this machine, by name. It differs between machines."""
         return {}
 
     @abstractmethod
-    def base(self, environment: Environment) -> Snapshot:
+    def base(self, environment: "Environment") -> Snapshot:
         """The environment as built or pulled. It may hold the answer: never give it to an agent."""
 
     @abstractmethod
@@ -202,7 +220,7 @@ class Backend(Resource):
         Raises Ungradable("invalid_task") where the script fails.
         """
 
-    def add_source(self, parent: Snapshot, source: Source) -> Snapshot:
+    def add_source(self, parent: Snapshot, source: "Source") -> Snapshot:
         """The prepared state `parent`, with the source's files laid over its work folder."""
         raise InputError(f"The {self.name} backend cannot put a git source into an image.")
 

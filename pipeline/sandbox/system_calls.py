@@ -4,6 +4,7 @@ import ctypes
 import os
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every architecture
+_USER_NAMESPACE = 0x10000000
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -13,6 +14,11 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(handle: int, number: int) -> None:
     _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, handle, number, 0, 0))))
+
+
+def enter_user_namespace(descriptor: int) -> None:
+    """Gives this process every capability there, and leaves its ids as they are. It must have one thread."""
+    _checked(_libc.setns(descriptor, _USER_NAMESPACE))
 
 
 def copy_file_range(old: int, new: int, position: int, length: int) -> int:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import IO, Any, cast
 
 from docker.errors import APIError, create_api_error_from_http_exception
@@ -90,6 +91,9 @@ class Container(Resource):
     def state(self) -> dict[str, Any]:
         with engine_faults("inspect a container"):
             return dict(self._api.inspect_container(self.id)["State"])
+
+    def started_at(self) -> datetime:
+        return datetime.fromisoformat(self.state()["StartedAt"])
 
     def exit_status(self) -> int:
         """For when its output has ended. If it goes on running, it was our connection that failed."""

@@ -12,6 +12,7 @@ from os import fsencode
 
 from probe_resume.pipeline.environments.archives import StoredFile, tar_files
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
+from probe_resume.pipeline.sandbox.docker.differences import Differences
 from probe_resume.pipeline.sandbox.docker.engine import engine_faults
 from probe_resume.pipeline.sandbox.docker.image_cache import Image
 from probe_resume.pipeline.sandbox.docker.listing import Listing
@@ -40,7 +41,7 @@ def stored_layers(host: Host, image: Image) -> Iterator[StoredLayer]:
     listing = cache(partial(Listing, host))
 
     def step_files(step: Image) -> Iterator[StoredFile]:
-        changes = listing(step).changes_since(listing(step.parent))
+        changes = Differences(listing(step.parent), listing(step)).changes()
         return _files_at(
             host, step, {path: how == "added" for path, how in changes.items() if how != "deleted"}
         )

@@ -2,41 +2,71 @@
 
 `docker diff` compares sizes and modification times, so `touch` hides an edit from it. Nobody can set
 a file's change time. To read those, the prepared image's own `find` and `stat` run in a second
-container, which sees the paused one's files through its first process.
+container, which sees the paused one's files through its first process. listing.sh is what runs there.
 """
 
 import gzip
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
+from datetime import datetime
+from importlib.resources import files
+from typing import NamedTuple
 
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.image_cache import Image
-from probe_resume.pipeline.sandbox.docker.writing import WHITEOUT_PREFIX
-from probe_resume.pipeline.sandbox.interface import Change, FileVersion, Wrecked
+from probe_resume.pipeline.sandbox.interface import Wrecked
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH
 
-_ROOT = "/proc/1/root/"
-_END = b"//\n"  # no path holds two slashes in a row
-# BusyBox understands this too.
-_COMMAND = ("find", _ROOT, "-xdev", "-mindepth", "1", "-exec", "stat", "-c", "%f %s %Y %z %n//", "{}", "+")
+_ROOT = b"/proc/1/root/"
+_END = b"//\n"
+_ATTRIBUTE = b"attribute "
 _VARIABLES = {"PATH": SYSTEM_PATH, "LC_ALL": "C", "TZ": "UTC0"}
 _MAX_BYTES = 2**29  # about four million files
-# The engine makes these anew for each container.
-_NOT_COMMITTED = {"/.dockerenv", "/etc/hostname", "/etc/hosts", "/etc/mtab", "/etc/resolv.conf"}
+
+
+class Listed(NamedTuple):
+    """What `stat` says of one path."""
+
+    mode: int
+    uid: int
+    gid: int
+    links: int
+    inode: int
+    size: int
+    mtime: int  # in whole seconds, as a commit keeps it
+    ctime: str
+
+    @property
+    def is_folder(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @property
+    def is_hard_linked(self) -> bool:
+        return self.links > 1 and not self.is_folder
+
+    @property
+    def access_rules(self) -> tuple[int, int, int]:
+        return self.mode, self.uid, self.gid
+
+    def changed_after(self, moment: datetime) -> bool:
+        day, time, *_ = self.ctime.split()
+        return datetime.fromisoformat(f"{day}T{time}Z") > moment
 
 
 class Listing:
     """Every path of `prepared`, or of the paused container `of` that descends from it."""
 
     def __init__(self, host: Host, prepared: Image, of: Container | None = None) -> None:
+        script = files(__package__).joinpath("listing.sh").read_text("utf-8")
+        command = ("/bin/bash", "-pc", script, "listing", "with-attributes" if of else "plain")
         packed, size, tail = io.BytesIO(), 0, b""
         with (
-            Container(host, prepared, _COMMAND, _VARIABLES, read_only=True, beside=of) as lister,
+            Container(host, prepared, command, _VARIABLES, read_only=True, beside=of) as lister,
             closing(lister.attach()) as output,
             gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1) as packer,
         ):
@@ -53,37 +83,30 @@ class Listing:
                 raise problem(f"its files could not be listed: {tail.decode(errors='replace').strip()}")
         self._packed = packed.getvalue()
 
-    def changes_since(self, earlier: "Listing") -> dict[str, Change]:
-        gone, new = set(earlier._records()), []
-        for record in self._records():
+    def differences(self, earlier: "Listing") -> tuple[dict[str, Listed], dict[str, Listed]]:
+        """The paths that differ in any way: as they were in `earlier`, and as they are here."""
+        gone, new = set(earlier._statuses()), []
+        for record in self._statuses():
             if record in gone:
                 gone.remove(record)
             else:
                 new.append(record)
-        before, after = dict(map(_parse, gone)), dict(map(_parse, new))
-        changes: dict[str, Change] = {}
-        for path in sorted({*before, *after} - _NOT_COMMITTED):
-            old, now = before.get(path), after.get(path)
-            if now and stat.S_ISSOCK(now):  # a commit leaves them out
-                now = None
-            if old and now and not (stat.S_ISDIR(old) and stat.S_ISDIR(now)):
-                changes[path] = "modified"
-            elif bool(old) != bool(now):
-                changes[path] = "deleted" if old else "added"
-        return changes
+        return dict(map(_parse, gone)), dict(map(_parse, new))
 
-    def versions_since(self, earlier: "Listing") -> dict[str, FileVersion | None]:
-        versions: dict[str, FileVersion | None] = dict.fromkeys(changes := self.changes_since(earlier))
-        for record in self._records():
-            if changes.get(path := _parse(record)[0], "deleted") != "deleted":
-                versions[path] = FileVersion(int(record.split()[1]), record)
-        return versions
+    def look_up(self, paths: Collection[str]) -> dict[str, Listed]:
+        wanted = {os.fsencode(path[1:]) for path in paths}
+        found = (record for record in self._statuses() if record.partition(_ROOT)[2] in wanted)
+        return dict(map(_parse, found)) if wanted else {}
 
-    def require_committable(self) -> None:
-        """A commit would take such a file for an order to delete another, which we would not know of."""
+    def attributes(self) -> Iterator[tuple[str, str]]:
+        """Each extended attribute of a changed path, as the path and the attribute's name."""
         for record in self._records():
-            if f"/{WHITEOUT_PREFIX}".encode() in record:
-                raise Wrecked(f"Docker cannot snapshot a file whose name starts so: {_parse(record)[0]}")
+            if record.startswith(_ATTRIBUTE):
+                name, _, path = record.removeprefix(_ATTRIBUTE).partition(_ROOT)
+                yield "/" + os.fsdecode(path), os.fsdecode(bytes.fromhex(name.decode()))
+
+    def _statuses(self) -> Iterator[bytes]:
+        return (record for record in self._records() if not record.startswith(_ATTRIBUTE))
 
     def _records(self) -> Iterator[bytes]:
         rest = b""
@@ -93,7 +116,8 @@ class Listing:
                 yield from records
 
 
-def _parse(record: bytes) -> tuple[str, int]:
-    """The path and its mode."""
-    fields, _, path = record.partition(_ROOT.encode())
-    return "/" + os.fsdecode(path), int(fields.split()[0], 16)
+def _parse(record: bytes) -> tuple[str, Listed]:
+    fields, _, path = record.partition(_ROOT)
+    mode, *numbers, ctime = fields.decode().strip().split(" ", 7)
+    uid, gid, links, inode, size, mtime = map(int, numbers)
+    return "/" + os.fsdecode(path), Listed(int(mode, 16), uid, gid, links, inode, size, mtime, ctime)

@@ -83,6 +83,24 @@ class Reader:
                         self._remembered[names] = entry
                     yield from ((path, entry) for path in spellings[names])
 
+    def pieces(self, path: str, size: int) -> Iterator[tuple[int, bytes]]:
+        """A file of any length in pieces of that size, each with its offset."""
+        names = tuple(parts(path))
+        top = tuple(takewhile(_is_utf8, names))  # the engine garbles any other name that it is asked for
+        with (
+            engine_faults(f"read {path}"),
+            self._container.download(_path(top)) as stream,
+            tarfile.open(fileobj=stream, mode="r|", bufsize=2**20) as tar,
+        ):
+            for member in tar:
+                if (*top[:-1], *parts(f"/{member.name}")) == names and member.isfile():
+                    content = tar.extractfile(member)
+                    assert content
+                    for offset in range(0, member.size, size):
+                        yield offset, content.read(size)
+                    return
+        raise HarnessFault(f"Docker left {path} out of its answer")
+
     def _visit(
         self, here: Names, wanted: set[Names], ahead: list[tuple[Names, set[Names]]]
     ) -> Iterator[tuple[Names, Entry]]:

@@ -2,28 +2,33 @@
 
 import signal
 import socket
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
+from pathlib import Path
 
 from docker.errors import APIError
 
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.runs.state_layers import Member
+from probe_resume.pipeline.runs.state_store import CannotSave, Layers, StateStore
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
+from probe_resume.pipeline.sandbox.docker.differences import Differences
 from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
 from probe_resume.pipeline.sandbox.docker.image_cache import Image
 from probe_resume.pipeline.sandbox.docker.layers import stored_layers
 from probe_resume.pipeline.sandbox.docker.listing import Listing
 from probe_resume.pipeline.sandbox.docker.reading import Reader
 from probe_resume.pipeline.sandbox.docker.relay import Relay
-from probe_resume.pipeline.sandbox.docker.writing import Edits, plan_edits
+from probe_resume.pipeline.sandbox.docker.saving import changed_members, described, hard_link_groups
+from probe_resume.pipeline.sandbox.docker.writing import Edits, plan_edits, plan_restoring
 from probe_resume.pipeline.sandbox.interface import (
     Change,
     Entry,
     Files,
-    FileVersion,
     Sandbox,
     Snapshot,
     StoredLayer,
@@ -48,37 +53,62 @@ class Root:
         self.launch = launch
         self.listing = cache(lambda: Listing(host, image))
 
+    def differences_of(self, paused: Container) -> Differences:
+        return Differences(self.listing(), Listing(self.host, self.image, paused))
+
 
 class DockerSnapshot(Snapshot):
-    """`listing` is None for the prepared state itself."""
+    """`differences` is None for the prepared state itself."""
 
-    def __init__(self, root: Root, image: Image, listing: Listing | None = None) -> None:
+    def __init__(self, root: Root, image: Image, differences: Differences | None = None) -> None:
         self.root = root
         self.image = image
         self.workdir = root.launch.workdir
         self.identity = digest(root.image.key, root.launch)
-        self._listing = listing
+        self.differences = differences
         self._reader: Reader | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._held = ExitStack()
         self._held.enter_context(image.hold())
+        self._hard_links: tuple[list[Member], StateStore] | None = None
+        self._saved_as: dict[StateStore, Layers] = {}
 
     def fork(self, files: Files | None = None, *, read_only: bool = False) -> "DockerSandbox":
-        edits = plan_edits(files, self.reader()) if files else Edits([], {})
-        if self._listing:
-            _require_plain_accounts(self.reader())
-        try:
-            return DockerSandbox(self.root, self.image, edits, read_only)
-        except Wrecked as failure:
-            if not (self._listing or files):
-                raise HarnessFault(f"the sandbox did not start: {failure}") from failure
-            # The agent is to blame only if the same start works without its changes.
-            with DockerSnapshot(self.root, self.root.image) as prepared:
-                prepared.fork().close()
-        return DockerSandbox(self.root, self.image, edits, read_only)  # and fails again with them
+        edits = plan_edits(files, self.reader()) if files else Edits()
+        if not read_only:
+            self._keep_hard_links(edits, files or {})
+        return self._fork(edits, read_only, is_as_prepared=not (self.differences or files))
+
+    def resume(self, saved: Layers, store: StateStore, *, read_only: bool = False) -> "DockerSandbox":
+        edits = plan_restoring(store.members(saved), store, self.reader())
+        return self._fork(edits, read_only, is_as_prepared=False)
+
+    def save(self, store: StateStore) -> Layers:
+        if not self.differences:
+            return ()
+        earlier = self._saved_as.get(store)
+        if earlier is None or not store.is_whole(earlier):
+            members = changed_members(self.differences, None, self.reader(), store)
+            self._saved_as[store] = (store.add_layer(members),)
+        return self._saved_as[store]
+
+    def restore(self, saved: Layers, store: StateStore) -> Snapshot:
+        """Only a running container can be listed. Its first process waits for a command, and gets none."""
+        root = self.root
+        with DockerSnapshot(root, root.image) as prepared:
+            edits = plan_restoring(store.members(saved), store, prepared.reader())
+        with _container_with(edits, root, root.image, False) as container, closing(container.attach()):
+            with container.commit() as image:
+                _require_plain_accounts(Reader(container))
+                container.start()
+                with container.paused():
+                    return DockerSnapshot(root, image, root.differences_of(container))
 
     def changes(self) -> dict[str, Change]:
-        return self._listing.changes_since(self.root.listing()) if self._listing else {}
+        return self.differences.changes() if self.differences else {}
+
+    def special_changes(self) -> set[str]:
+        return self.differences.special_changes() if self.differences else set()
 
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
         return self.reader().read(paths)
@@ -97,14 +127,51 @@ class DockerSnapshot(Snapshot):
         with self._lock:
             self._held.close()
 
+    def _fork(self, edits: Edits, read_only: bool, is_as_prepared: bool) -> "DockerSandbox":
+        if self.differences:
+            _require_plain_accounts(self.reader())
+        try:
+            return DockerSandbox(self, edits, read_only)
+        except Wrecked as failure:
+            if is_as_prepared:
+                raise HarnessFault(f"the sandbox did not start: {failure}") from failure
+            # The agent is to blame only if the same start works without its changes.
+            with DockerSnapshot(self.root, self.root.image) as prepared:
+                prepared.fork().close()
+        return DockerSandbox(self, edits, read_only)  # and fails again with them
+
+    def _keep_hard_links(self, edits: Edits, files: Files) -> None:
+        """A write to one name of a file in an image parts it from the others. So each fork gets its own."""
+        groups = hard_link_groups(self.differences.after) if self.differences else []
+        replaced = [path for path, entry in files.items() if not (entry and entry.kind == "folder")]
+        kept: set[str] = set()
+        for group in groups:
+            if not any(is_within(path, replaced) or _is_above_any(path, files) for path in group):
+                kept.update(group)
+        if kept:
+            members, edits.store = self._saved_hard_links([path for group in groups for path in group])
+            folders = {str(folder) for path in kept for folder in Path(path).parents}
+            edits.saved = [member for member in members if member.path in kept or member.path in folders]
+
+    def _saved_hard_links(self, paths: list[str]) -> tuple[list[Member], StateStore]:
+        assert self.differences
+        with self._lock:
+            if not self._hard_links:
+                scratch = self._held.enter_context(tempfile.TemporaryDirectory(dir=self.root.host.lease.folder))
+                store = StateStore(Path(scratch))
+                self._hard_links = described(paths, self.differences.after, self.reader(), store), store
+            return self._hard_links
+
 
 class DockerSandbox(Sandbox):
-    def __init__(self, root: Root, image: Image, edits: Edits, read_only: bool) -> None:
-        self._root = root
+    def __init__(self, origin: DockerSnapshot, edits: Edits, read_only: bool) -> None:
+        self._root = root = origin.root
+        self._origin_differences = origin.differences
+        self._last_saved: Differences | None = None
         self._ended: Exception | None = None
         self._has_answered = False
         with ExitStack() as held:
-            self.container = held.enter_context(_container_with(edits, root, image, read_only))
+            self.container = held.enter_context(_container_with(edits, root, origin.image, read_only))
             self._channel = self.container.attach()
             held.callback(self._channel.close)
             self._start()
@@ -119,11 +186,12 @@ class DockerSandbox(Sandbox):
     def snapshot(self) -> Snapshot:
         with self._paused():
             running = self.processes()
-            listing = Listing(self._root.host, self._root.image, self.container)
-            listing.require_committable()
+            differences = self._root.differences_of(self.container)
+            if obstacle := differences.obstacle(self.container.started_at()):
+                raise HarnessFault(obstacle)
             image = self.container.commit()
         with image:
-            snapshot = DockerSnapshot(self._root, image, listing)
+            snapshot = DockerSnapshot(self._root, image, differences)
         snapshot.lost_processes = tuple(running)
         return snapshot
 
@@ -133,11 +201,17 @@ class DockerSandbox(Sandbox):
         with self._paused():  # or a folder could become a link while we walk through it
             return iter(list(Reader(self.container).read(paths)))
 
-    def file_versions(self, skipped: Collection[str] = ()) -> dict[str, FileVersion | None]:
+    def save(self, store: StateStore, left_out: Collection[str] = ()) -> Layers:
+        """The first save holds the origin's changes again, since a commit gives them new change times."""
         with self._paused():
-            listing = Listing(self._root.host, self._root.image, self.container)
-        versions = listing.versions_since(self._root.listing())
-        return {path: version for path, version in versions.items() if not is_within(path, skipped)}
+            now = self._root.differences_of(self.container)
+            if obstacle := now.obstacle(self.container.started_at()):
+                raise CannotSave(obstacle)
+            earlier = self._last_saved or self._origin_differences
+            members = changed_members(now, earlier, Reader(self.container), store, left_out)
+        layers = (store.add_layer(members),) if members else ()
+        self._last_saved = now
+        return layers
 
     def listen(self, port: int, accept: Callable[[socket.socket], None]) -> None:
         with self._blaming_the_end():
@@ -200,6 +274,10 @@ class DockerSandbox(Sandbox):
         return HarnessFault("the container was stopped from outside") if killed else None
 
 
+def _is_above_any(path: str, others: Iterable[str]) -> bool:
+    return any(other.startswith(f"{path}/") for other in others)
+
+
 def _require_plain_accounts(files: Reader) -> None:
     """The engine reads these to start a container, and on a pipe it would wait for ever."""
     for path in ("/etc/passwd", "/etc/group"):
@@ -211,22 +289,33 @@ def _require_plain_accounts(files: Reader) -> None:
 
 def _container_with(edits: Edits, root: Root, image: Image, read_only: bool) -> Container:
     host, launch = root.host, root.launch
+
+    def delete(container: Container) -> None:
+        container.upload(edits.whiteouts())
+
+    def write(container: Container) -> None:
+        if edits.saved:
+            with tempfile.TemporaryFile(dir=host.lease.folder) as archive:
+                edits.write_saved(archive)
+                container.upload(archive)
+        if edits.written:
+            container.upload(edits.contents())
+
     stages = []
     if edits.deleted:  # a deletion takes effect by a commit
-        stages.append(edits.whiteouts)
-    if edits.written and read_only:  # the engine writes nothing into a read-only container
-        stages.append(edits.contents)
+        stages.append(delete)
+    if read_only and (edits.saved or edits.written):  # the engine writes nothing into a read-only container
+        stages.append(write)
     with ExitStack() as staged, ExitStack() as on_failure:
-        for archive in stages:
+        for edit in stages:
             with Container(host, image) as stage:
-                stage.upload(archive())
+                edit(stage)
                 image = staged.enter_context(stage.commit())
         container = Container(host, image, launch.argv(), launch.variables(), read_only=read_only)
         on_failure.enter_context(container)
-        first_deleted = next((names for names in edits.deleted if names not in edits.written), None)
-        if first_deleted and Reader(container).status(first_deleted):
-            raise HarnessFault("this Docker engine does not delete files in the way that we rely on")
-        if edits.written and not read_only:
-            container.upload(edits.contents())
+        if write not in stages:
+            if edits.deleted and Reader(container).status(edits.deleted[0]):
+                raise HarnessFault("this Docker engine does not delete files in the way that we rely on")
+            write(container)
         on_failure.pop_all()
         return container

@@ -15,6 +15,7 @@ from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradab
 from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.plain import Plain, digest
+from probe_resume.pipeline.core.user_namespaces import SandboxUsers
 from probe_resume.pipeline.environments.sources import folder_contents
 from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, ImageEnvironment
 from probe_resume.pipeline.sandbox.images.archives import Archive
@@ -125,7 +126,7 @@ class Catalogue:
                 _require_our_architecture(name, delivery.config)
                 keys = [digest(layer) for layer in delivery.config.layers]
                 self._images.claim(name, keys, sum(delivery.blobs.values()) if source.registry else None)
-                _unpack_layers(image, delivery, keys)
+                _unpack_layers(image, delivery, keys, self._store.users)
                 return _Record(version=version, config=delivery.config, blobs=dict(delivery.blobs))
         except BadLayer as problem:
             raise Ungradable("invalid_task", f"a layer of {name} was refused: {problem}") from problem
@@ -137,7 +138,7 @@ class Catalogue:
             self._store.release([scratch])
 
 
-def _unpack_layers(image: ImageInUse, delivery: Delivery, keys: list[str]) -> None:
+def _unpack_layers(image: ImageInUse, delivery: Delivery, keys: list[str], users: SandboxUsers | None) -> None:
     """Several at once, since each has a folder of its own. A failure or an interruption ends them all."""
     given_up = threading.Event()
 
@@ -148,7 +149,7 @@ def _unpack_layers(image: ImageInUse, delivery: Delivery, keys: list[str]) -> No
     def unpack(position: int, key: str) -> None:
         check()
         with interruptible(check):
-            image.layer(key, partial(_fill, delivery, position))
+            image.layer(key, partial(_fill, delivery, position, users))
 
     with ThreadPoolExecutor(_LAYERS_AT_ONCE, "unpacker") as pool:
         try:
@@ -162,11 +163,11 @@ def _unpack_layers(image: ImageInUse, delivery: Delivery, keys: list[str]) -> No
             given_up.set()
 
 
-def _fill(delivery: Delivery, position: int, folder: Path) -> None:
+def _fill(delivery: Delivery, position: int, users: SandboxUsers | None, folder: Path) -> None:
     if position in delivery.left_out:
         raise _LayerWasEvicted
     with delivery.open_layer(position) as archive:
-        unpack_layer(archive, delivery.config.layers[position], folder)
+        unpack_layer(archive, delivery.config.layers[position], folder, users)
 
 
 def _require_our_architecture(name: str, config: ImageConfig) -> None:

@@ -1,6 +1,6 @@
 """Writes a plain tar, which may be hostile, as an overlay layer.
 
-It also runs as a process of its own, with the standard library alone: layer_writer.py FOLDER <TAR
+It runs as a process of its own, with the standard library alone: layer_writer.py FOLDER USER_COUNT <TAR
 """
 
 import errno
@@ -18,13 +18,15 @@ CHUNK_BYTES = 2**18
 _OPAQUE = "user.overlay.opaque"
 _HIDES = ".wh."
 _HIDES_ALL = ".wh..wh..opq"
-_PERMISSIONS = 0o1777  # no set-user-id program lands on the host
+_ATTRIBUTE = "SCHILY.xattr."
+_KEPT_ATTRIBUTES = re.compile(r"user\.(?!overlay\.).+|system\.posix_acl_(access|default)|security\.capability")
 _LONGEST_HEADER = 2**24
 _DISK_RESERVE = 2**30
 _ROOM_ASKED_AT_ONCE = 2**24
 _BLOCK = 4096  # the least that a file takes
 _USUAL_HEADER = re.compile(
-    rb"""(?P<name>.{100}) (?P<mode>[0-7]{7})\0 .{16} (?P<size>[0-7]{11})\0 (?P<mtime>[0-7]{11})\0
+    rb"""(?P<name>.{100}) (?P<mode>[0-7]{7})\0 (?P<uid>[0-7]{7})\0 (?P<gid>[0-7]{7})\0
+    (?P<size>[0-7]{11})\0 (?P<mtime>[0-7]{11})\0
     (?P<checksum>[0-7]{6})\0[ ] (?P<type>[0125x]) (?P<link>.{100})
     ustar\x0000 .{80} (?P<prefix>.{155}) .{12}""",
     re.VERBOSE | re.DOTALL,
@@ -37,9 +39,9 @@ class BadLayer(Exception):
     """The archive is damaged, or tries to reach outside itself."""
 
 
-def write_tar(stream: IO[bytes], folder: str) -> None:
-    """Fill the empty `folder`, and read `stream` to its end."""
-    writer = _Writer(folder)
+def write_tar(stream: IO[bytes], folder: str, user_count: int) -> None:
+    """Fill the empty `folder`, and read `stream` to its end. Root gets the files of users past that count."""
+    writer = _Writer(folder, user_count)
     try:
         with tarfile.open(fileobj=cast(IO[bytes], _Forward(stream)), mode="r:", tarinfo=_Header) as tar:
             for member in tar:
@@ -72,6 +74,7 @@ class _Header(tarfile.TarInfo):
         header = cls(f"{prefix}/{name}" if prefix else name)
         header.type, header.linkname = usual["type"], link
         header.mode, header.size, header.mtime = (int(x, 8) for x in usual.group("mode", "size", "mtime"))
+        header.uid, header.gid = int(usual["uid"], 8), int(usual["gid"], 8)
         return header
 
 
@@ -101,8 +104,8 @@ class _Forward:
 class _Writer:
     """Writes only into folders that it made itself, and so never through a link."""
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self, root: str, user_count: int) -> None:
+        self._root, self._user_count = root, user_count
         self._folders: dict[_Names, tarfile.TarInfo | None] = {(): None}
         self._leaves: set[_Names] = set()
         self._hidden: set[_Names] = set()
@@ -138,10 +141,10 @@ class _Writer:
             elif names[:-1] in self._folders and not os.path.lexists(self._path(names)):
                 os.mknod(self._path(names), stat.S_IFCHR, 0)
         for names, member in self._folders.items():
-            # Whoever owns the cache must be able to look into it.
-            os.chmod(self._path(names), member.mode & _PERMISSIONS | 0o500 if member else 0o755)
             if member:
-                os.utime(self._path(names), (member.mtime, member.mtime))
+                self._set_metadata(self._path(names), member)
+            else:
+                os.chmod(self._path(names), 0o755)
 
     def _path(self, names: _Names) -> str:
         return "/".join((self._root, *names))
@@ -177,10 +180,10 @@ class _Writer:
             os.link(self._path(names), path, follow_symlinks=False)
         elif member.issym():
             os.symlink(member.linkname, path)
-            os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
+            self._set_metadata(path, member)
         elif member.isfifo():
             os.mkfifo(path)
-            _set_mode_and_date(path, member)
+            self._set_metadata(path, member)
         else:
             self._write_file(path, member, tar)
 
@@ -201,14 +204,30 @@ class _Writer:
                 left -= len(data)
                 while data:
                     data = data[os.write(file, data) :]
-            _set_mode_and_date(file, member)
         finally:
             os.close(file)
+        self._set_metadata(path, member)
+
+    def _set_metadata(self, path: str, member: tarfile.TarInfo) -> None:
+        """In this order, since a new owner clears capabilities and set-id bits."""
+        if member.uid or member.gid:
+            uid, gid = (number if 0 <= number < self._user_count else 0 for number in (member.uid, member.gid))
+            os.chown(path, uid, gid, follow_symlinks=False)
+        if not member.issym():
+            _set_attributes(path, member)
+            os.chmod(path, stat.S_IMODE(member.mode))
+        os.utime(path, (member.mtime, member.mtime), follow_symlinks=False)
 
 
-def _set_mode_and_date(file: str | int, member: tarfile.TarInfo) -> None:
-    os.chmod(file, member.mode & _PERMISSIONS)
-    os.utime(file, (member.mtime, member.mtime))
+def _set_attributes(path: str, member: tarfile.TarInfo) -> None:
+    for key, value in member.pax_headers.items():
+        name = key.removeprefix(_ATTRIBUTE)
+        if name != key and _KEPT_ATTRIBUTES.fullmatch(name):
+            try:
+                os.setxattr(path, name, value.encode(errors="surrogateescape"))
+            except OSError as error:  # as Docker does, where it names an unknown user or does not fit the file
+                if error.errno not in (errno.EINVAL, errno.EPERM, errno.ENOTSUP):
+                    raise
 
 
 def _names(path: str) -> _Names:
@@ -221,7 +240,7 @@ def _names(path: str) -> _Names:
 if __name__ == "__main__":
     try:
         with open(0, "rb", CHUNK_BYTES) as piped:
-            write_tar(piped, sys.argv[1])
+            write_tar(piped, sys.argv[1], int(sys.argv[2]))
     except (BadLayer, OSError) as problem:
         print(str(problem)[:1000])  # nobody reads it until we have ended
         sys.exit(REFUSED if isinstance(problem, BadLayer) else 1)

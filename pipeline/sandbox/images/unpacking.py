@@ -9,20 +9,22 @@ import sys
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import IO
 
+from probe_resume.pipeline.core.user_namespaces import ALL_IDS, SandboxUsers
 from probe_resume.pipeline.sandbox.images import layer_writer
-from probe_resume.pipeline.sandbox.images.layer_writer import CHUNK_BYTES, REFUSED, BadLayer, write_tar
+from probe_resume.pipeline.sandbox.images.layer_writer import CHUNK_BYTES, REFUSED, BadLayer
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 
-_WORTH_A_PROCESS = 2**23  # bytes
 _PIPE_BYTES = 2**20  # so that neither side waits for the other after each chunk
 
 
-def unpack_layer(archive: IO[bytes], digest: str, folder: Path) -> None:
-    """Fill the empty `folder`. `digest` is that of the plain tar, by which other images will share it."""
+def unpack_layer(archive: IO[bytes], digest: str, folder: Path, users: SandboxUsers | None) -> None:
+    """Fill the empty `folder` for sandboxes with these users, or with the host's own.
+
+    `digest` is that of the plain tar, by which other images will share it.
+    """
     plain, seen = decompressed(archive), hashlib.sha256()
 
     def read(size: int) -> bytes:
@@ -34,10 +36,7 @@ def unpack_layer(archive: IO[bytes], digest: str, folder: Path) -> None:
         seen.update(data)
         return data
 
-    if len(start := read(_WORTH_A_PROCESS)) < _WORTH_A_PROCESS:
-        write_tar(io.BytesIO(start), str(folder))
-    else:
-        _write_in_a_process(chain([start], iter(lambda: read(CHUNK_BYTES), b"")), folder)
+    _write_in_a_process(iter(lambda: read(CHUNK_BYTES), b""), folder, users)
     if f"sha256:{seen.hexdigest()}" != digest:
         raise BadLayer("its content does not match its digest")
 
@@ -52,13 +51,14 @@ def decompressed(archive: IO[bytes]) -> IO[bytes] | gzip.GzipFile:
     return gzip.GzipFile(fileobj=archive) if magic.startswith(b"\x1f\x8b") else archive
 
 
-def _write_in_a_process(tar: Iterable[bytes], folder: Path) -> None:
-    """The work for each file would hold Python's lock against all other layers and trials.
+def _write_in_a_process(tar: Iterable[bytes], folder: Path, users: SandboxUsers | None) -> None:
+    """Not the overseer, where the work for each file would hold Python's lock against all other trials.
 
     The process ends with its input, and so also if we are killed.
     """
+    prefix, user_count = (users.as_overseer(), users.number) if users else ([], ALL_IDS)
     with subprocess.Popen(
-        [sys.executable, "-IS", "-X", "utf8", layer_writer.__file__, folder],
+        [*prefix, sys.executable, "-IS", "-X", "utf8", layer_writer.__file__, folder, str(user_count)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -14,6 +14,8 @@ from filelock import FileLock
 
 from probe_resume.pipeline.core.cache import cached, remove
 from probe_resume.pipeline.core.scratch import LockedFolder, abandoned
+from probe_resume.pipeline.core.user_namespaces import ALL_IDS, SandboxUsers
+from probe_resume.pipeline.sandbox.layers.overseer import Overseer
 
 _MAX_WAITING_DELETIONS = 32
 _FILELESS = ".fileless"  # beside a layer that never held a file
@@ -41,15 +43,30 @@ def content_name(layer: Path) -> str:
     return f"{layer.name} {layer.stat().st_mtime_ns}"
 
 
-class LayerStore:
-    """`owner` is the user whom root gives the files to; None leaves them as they are made."""
+def store_folder(cache: Path, users: SandboxUsers | None) -> Path:
+    """Named for the host's ids of root and of the last user, since its files fit only those ids."""
+    if users is None:
+        return cache.absolute() / f"layers-0-{ALL_IDS - 1}"
+    last = users.ids.users[-1]
+    return cache.absolute() / f"layers-{users.root_on_host}-{last.outside + last.length - 1}"
 
-    def __init__(self, cache: Path, owner: int | None) -> None:
-        self.owner = owner
-        self.root = cache.absolute() / f"layers-{os.geteuid() if owner is None else owner}"
+
+class LayerStore:
+    """The layers of sandboxes that have these `users`. With None, they have the host's own."""
+
+    def __init__(self, cache: Path, users: SandboxUsers | None) -> None:
+        self.users = users
+        self.user_count = users.number if users else ALL_IDS
+        # Root's sandboxes have another root, who must be given what we write.
+        self._owner = users.root_on_host if users and os.geteuid() == 0 else None
+        self.root = store_folder(cache, users)
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.give(self.root)
-        self._users: Counter[Path] = Counter()
+        with suppress(OSError):  # it would pass from the cache to every file of every sandbox
+            os.removexattr(self.root, "system.posix_acl_default")
+        self.root.chmod(0o700)  # and so would the set-group-id bit
+        self.overseer = Overseer(users.overseer if users else None)
+        self._holders: Counter[Path] = Counter()
         self._lock = threading.Lock()
         self._numbers = itertools.count()
         self._remover = ThreadPoolExecutor(1, "remover")
@@ -63,12 +80,13 @@ class LayerStore:
         entry = self.root / key
 
         def build(folder: Path) -> None:
-            folder.mkdir()
+            self.make_folder(folder)
             fill(folder)
             if not first_file(folder):
                 entry.with_suffix(_FILELESS).touch()
-            if self.owner is not None:
-                subprocess.run(["chown", "-hR", f"{self.owner}:{self.owner}", folder], check=True)
+            if self._owner is not None:  # what the overseer wrote has its owners already
+                subprocess.run(["chown", "-hR", "--from=0", f"{self._owner}:{self._owner}", folder], check=True)
+            self.overseer.call(os.utime, folder)  # for `content_name`
 
         if entry.exists() and not is_built(entry):
             with FileLock(entry.with_suffix(".lock")):
@@ -77,11 +95,11 @@ class LayerStore:
         return cached(entry, build)
 
     def new_folder(self) -> Path:
-        """A scratch folder with one user."""
+        """A scratch folder with one holder."""
         folder = self.scratch / str(next(self._numbers))
         self.make_folder(folder)
         with self._lock:
-            self._users[folder] = 1
+            self._holders[folder] = 1
         return folder
 
     def make_folder(self, folder: Path) -> None:
@@ -90,25 +108,25 @@ class LayerStore:
         self.give(folder)
 
     def give(self, target: Path | int) -> None:
-        if self.owner is not None:
-            os.chown(target, self.owner, self.owner)
+        if self._owner is not None:
+            os.chown(target, self._owner, self._owner)
 
     def hold(self, folders: Iterable[Path]) -> None:
         with self._lock:
-            self._users.update(folders)
+            self._holders.update(folders)
 
     def release(self, folders: Iterable[Path], after: Callable[[], object] = lambda: None) -> None:
-        """Once `after` returns, delete those that have no user left. Neither holds up the caller."""
+        """Once `after` returns, delete those that have no holder left. Neither holds up the caller."""
 
         def work() -> None:
             try:
                 after()
                 for folder in folders:
                     with self._lock:
-                        self._users[folder] -= 1
-                        if self._users[folder]:
+                        self._holders[folder] -= 1
+                        if self._holders[folder]:
                             continue
-                        del self._users[folder]
+                        del self._holders[folder]
                     remove(folder)
             finally:
                 self._room_in_queue.release()
@@ -127,4 +145,5 @@ class LayerStore:
 
     def close(self) -> None:
         self._remover.shutdown()
+        self.overseer.close()
         self._locked.close()

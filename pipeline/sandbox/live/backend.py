@@ -37,7 +37,7 @@ class LiveBackend(LocalBackend):
             raise InputError(f"The live backend needs Linux, and must be run as root. {_INSTALL}")
         if missing := [name for name in ("runc", "criu", "ip") if not shutil.which(name, path=SYSTEM_PATH)]:
             raise InputError(f"The live backend needs {' and '.join(missing)}. {_INSTALL}")
-        return LayerStore(settings.cache, owner=None)
+        return LayerStore(settings.cache, users=None)
 
     def check(self) -> None:
         """`criu check` passes for releases that then cannot dump, so this really forks a process."""

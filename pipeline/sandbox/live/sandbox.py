@@ -9,10 +9,11 @@ from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.sandbox.interface import Files, Sandbox, Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.layers.recipes import Root
+from probe_resume.pipeline.sandbox.layers.snapshot import ScratchLayer
 from probe_resume.pipeline.sandbox.live.container import Container
 from probe_resume.pipeline.sandbox.live.shared_files import share_files
 from probe_resume.pipeline.sandbox.local import processes
-from probe_resume.pipeline.sandbox.local.sandbox import Host, LocalSandbox, LocalSnapshot
+from probe_resume.pipeline.sandbox.local.sandbox import FillUpper, Host, LocalSandbox, LocalSnapshot
 
 _SHELL_PROCESSES = 2  # the keeper and its worker
 
@@ -20,17 +21,22 @@ _SHELL_PROCESSES = 2  # the keeper and its worker
 class FilesSnapshot(LocalSnapshot):
     """A state with nothing running, such as a prepared one. Its forks start a new shell."""
 
-    def __init__(self, host: Host, root: Root, added: tuple[Path, ...] = ()) -> None:
+    keeps_processes = True
+
+    def __init__(self, host: Host, root: Root, added: tuple[ScratchLayer, ...] = ()) -> None:
         super().__init__(host, root, added)
         # Validations are cached by it, and a task may be gradable here and not on the same files elsewhere.
         self.identity = digest(root.identity, "live")
 
-    def _new_sandbox(self, files: Files, read_only: bool) -> LocalSandbox:
-        return LiveSandbox(self, files, read_only)
+    def with_layers(self, added: tuple[ScratchLayer, ...]) -> LocalSnapshot:
+        return FilesSnapshot(self.host, self.root, added)
+
+    def _new_sandbox(self, fill: FillUpper, read_only: bool) -> LocalSandbox:
+        return LiveSandbox(self, fill, read_only)
 
 
 class LiveSnapshot(FilesSnapshot):
-    def __init__(self, host: Host, root: Root, added: tuple[Path, ...], checkpoint: Path, busy: bool) -> None:
+    def __init__(self, host: Host, root: Root, added: tuple[ScratchLayer, ...], checkpoint: Path, busy: bool) -> None:
         super().__init__(host, root, added)
         self._checkpoint = checkpoint
         self.holds_processes = busy
@@ -40,18 +46,19 @@ class LiveSnapshot(FilesSnapshot):
     def fork(self, files: Files | None = None, *, read_only: bool = False) -> LocalSandbox:
         if read_only:  # processes with files open for writing cannot be restored on such a mount
             return self._fresh_shell(files or {}, read_only=True)
-        return LiveSandbox(self, files or {}, checkpoint=self._checkpoint)
+        return LiveSandbox(self, self.writing(files or {}), checkpoint=self._checkpoint)
 
     def grading_fork(self, files: Files) -> Sandbox:
         return self._fresh_shell(files, read_only=False)
 
     def _fresh_shell(self, files: Files, read_only: bool) -> LocalSandbox:
         """A new shell on its own copy of the files, with the processes restored beside it on another."""
-        with FilesSnapshot(self.host, self.root, self.added) as state, ExitStack() as on_failure:
+        with self.with_layers(self.added) as state, ExitStack() as on_failure:
             sandbox = on_failure.enter_context(state.fork(files, read_only=read_only))
             assert isinstance(sandbox, LiveSandbox)
             if self.holds_processes:
-                sandbox.services = _Services(self, {}, checkpoint=self._checkpoint, under=sandbox.tree.first)
+                fill, under = self.writing({}), sandbox.tree.first
+                sandbox.services = _Services(self, fill, checkpoint=self._checkpoint, under=under)
                 share_files(sandbox.services.tree.everyone(), sandbox.tree.first, reserved=files)
             on_failure.pop_all()
             return sandbox
@@ -65,14 +72,14 @@ class LiveSandbox(LocalSandbox):
     def __init__(
         self,
         origin: FilesSnapshot,
-        files: Files,
+        fill: FillUpper,
         read_only: bool = False,
         checkpoint: Path | None = None,
         under: int | None = None,
     ) -> None:
         self._checkpoint = checkpoint
         self._under = under
-        super().__init__(origin, files, read_only)
+        super().__init__(origin, fill, read_only)
 
     def _start(self, read_only: bool) -> None:
         with ExitStack() as theirs:
@@ -99,25 +106,23 @@ class LiveSandbox(LocalSandbox):
             state = super().snapshot()
             state.lost_processes += tuple(self.services.processes())
             return state
-        if fault := self._fault():
-            raise fault
+        self._require_no_fault()
         if not self.tree.everyone():
             raise Wrecked("no shell can run any more")
         self._leave_deleted_folder()
-        layer, checkpoint = self._store.new_folder(), self._store.new_folder()
+        checkpoint = self._store.new_folder()
         try:
             with self._container.paused():
                 everyone = self.tree.everyone()
                 self._defer_stops(everyone)
                 self._container.checkpoint(checkpoint)
-                self._copier.copy_to(layer, processes.files_mapped_for_writing(everyone))
+                added = self._upper.copy_as_layers(processes.files_mapped_for_writing(everyone))
             busy = len(everyone) > _SHELL_PROCESSES
-            return LiveSnapshot(origin.host, origin.root, (*origin.added, layer), checkpoint, busy)
+            return LiveSnapshot(origin.host, origin.root, added, checkpoint, busy)
         except HarnessFault as failure:
             raise self._fault() or failure from None  # it may have been ended for passing a cap
         finally:
-            self._store.release([*self._last_copy, checkpoint])
-            self._last_copy = [layer]
+            self._store.release([checkpoint])
 
     def _leave_deleted_folder(self) -> None:
         """CRIU cannot carry a process that sits in a deleted folder of a lower layer. The shell can move."""

@@ -1,6 +1,5 @@
 """`--backend local`."""
 
-import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.plain import digest
+from probe_resume.pipeline.core.user_namespaces import sandbox_users
 from probe_resume.pipeline.environments.interpreters import find_interpreter
 from probe_resume.pipeline.environments.spec import Environment, ImageEnvironment, Source
 from probe_resume.pipeline.sandbox.images.catalogue import Catalogue
@@ -25,7 +25,6 @@ from probe_resume.pipeline.sandbox.layers.recipes import (
     stored_source,
 )
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
-from probe_resume.pipeline.sandbox.local.bubblewrap import UNPRIVILEGED_USER
 from probe_resume.pipeline.sandbox.local.processes import end_half_started
 from probe_resume.pipeline.sandbox.local.sandbox import Host, LocalSnapshot
 from probe_resume.pipeline.sandbox.local.watchdog import Watchdog
@@ -58,7 +57,12 @@ class LocalBackend(Backend, KeepsImages):
             raise InputError("The local backend needs Linux. Use --backend docker.")
         if not shutil.which("bwrap"):
             raise InputError("The local backend needs bubblewrap: `sudo apt-get install bubblewrap`.")
-        return LayerStore(settings.cache, UNPRIVILEGED_USER if os.geteuid() == 0 else None)
+        try:
+            users = sandbox_users()
+        except HarnessFault as fault:
+            raise InputError(f"The local backend cannot isolate here ({fault}). {_ALLOW_NAMESPACES}") from fault
+        self.one_user_remedy = users.remedy
+        return LayerStore(settings.cache, users)
 
     def check(self) -> None:
         try:
@@ -93,7 +97,7 @@ class LocalBackend(Backend, KeepsImages):
         if isinstance(environment, ImageEnvironment):
             name, source = self._catalogue.source_of(environment)
             with self.images.use(name) as image:
-                root = unpack_image(environment, image, source, self._catalogue, store.owner)
+                root = unpack_image(environment, image, source, self._catalogue, store.overseer)
                 return self._snapshot_type(self._host, root)
         root = built_root(environment, store, self._host.limits.cache)
         self._built_note(environment).touch()

@@ -2,19 +2,17 @@
 
 import os
 
+from probe_resume.pipeline.core.user_namespaces import SandboxUsers
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.sandbox.shell.launch import Launch
 
-# Root's sandboxes run as this user, who owns nothing else: the kernel exempts root from process limits.
-UNPRIVILEGED_USER = 65533
-
-# Enough to act as root on the sandbox's own files, processes and ports.
-_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETGID SETUID"
+# Enough to act as root on the sandbox's own files, users, processes and ports.
+_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETUID SYS_CHROOT"
 
 # Runs in a private mount namespace, so nothing is ever mounted on the host. Bubblewrap's own --overlay
-# is too new for most distributions. It takes the one user namespace allowed here, leaving none inside.
+# is too new for most distributions. A further user namespace would hand back every capability.
 _MOUNT = """set -e
-echo 1 >/proc/sys/user/max_user_namespaces
+echo 0 >/proc/sys/user/max_user_namespaces
 echo 1000 >/proc/self/oom_score_adj
 mount -nc -t tmpfs -o "size=$2,mode=1777" shm /dev/shm &
 mount -nc -t overlay -o "$1" overlay /tmp
@@ -26,23 +24,30 @@ exec bwrap "$@"
 HOST_VARIABLES = {"LIBMOUNT_FORCE_MOUNT2": "always"}  # the newer call limits options to 255 bytes
 
 
-def as_sandbox_root() -> list[str]:
-    """A prefix that runs a command as the root of a new user namespace, who owns the layers."""
-    user = str(UNPRIVILEGED_USER)
-    drop = ["setpriv", "--reuid", user, "--regid", user, "--clear-groups"] if os.geteuid() == 0 else []
-    return [*drop, "unshare", "--map-root-user"]
+def entering(namespace: int, users: SandboxUsers) -> list[str]:
+    """The start of a command line that runs a program as root of that user namespace."""
+    cannot_set_groups = os.geteuid() != 0 and users.number == 1
+    keeping_groups = ["--preserve-credentials"] if cannot_set_groups else []
+    return ["nsenter", f"--user=/proc/{os.getpid()}/fd/{namespace}", *keeping_groups]
 
 
 def command_line(
-    overlay_options: str, launch: Launch, limits: SandboxSettings, read_only: bool, info_fd: int
+    users: SandboxUsers,
+    overlay_options: str,
+    launch: Launch,
+    limits: SandboxSettings,
+    read_only: bool,
+    info_fd: int,
 ) -> list[str]:
-    # Without the variable, tar would fail to give files to users that do not exist here.
-    variables = {"TAR_OPTIONS": "--no-same-owner"} | launch.variables()
+    """For the root of a user namespace that is the sandbox's alone, since processes are counted in that."""
+    variables = launch.variables()
+    if users.number == 1:  # or tar would fail to give files to users that do not exist here
+        variables = {"TAR_OPTIONS": "--no-same-owner"} | variables
+    shared_memory = f"{limits.max_memory_mb // 4 + 1}m"
     return [
-        *as_sandbox_root(),
-        *("--mount", "sh", "-c", _MOUNT, "mount", overlay_options, f"{limits.max_memory_mb // 4 + 1}m"),
-        *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
-        *("--unshare-cgroup-try", "--hostname", "sandbox", "--uid", "0", "--gid", "0"),
+        *("unshare", "--mount", "sh", "-c", _MOUNT, "mount", overlay_options, shared_memory),
+        *("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
+        *("--unshare-cgroup-try", "--hostname", "sandbox"),
         *("--as-pid-1", "--new-session", "--die-with-parent", "--info-fd", str(info_fd)),
         *("--cap-drop", "ALL"),
         *(word for name in _CAPABILITIES.split() for word in ("--cap-add", f"CAP_{name}")),

@@ -23,6 +23,7 @@ class ProcessTree:
     def __init__(self, first: int) -> None:
         self.first = first
         self._lock = threading.Lock()
+        self._one_freeze = threading.Lock()  # or one thread's thaw would end another's freeze
         self._held: int | None = None  # keeps the namespace's number from being reused as well
         self._namespace: int | None = None
         with suppress(FileNotFoundError, ProcessLookupError):  # it has ended already
@@ -71,15 +72,16 @@ class ProcessTree:
                     time.sleep(0.0002)
             seen.add(pid)
 
-        try:
-            count = -1
-            while count != len(seen):  # an orphan may move to a parent that we have already passed
-                count = len(seen)
-                everyone = self.everyone(stop)
-            yield everyone
-        finally:
-            for pid in reversed(stopped):
-                self.send(pid, signal.SIGCONT)
+        with self._one_freeze:
+            try:
+                count = -1
+                while count != len(seen):  # an orphan may move to a parent that we have already passed
+                    count = len(seen)
+                    everyone = self.everyone(stop)
+                yield everyone
+            finally:
+                for pid in reversed(stopped):
+                    self.send(pid, signal.SIGCONT)
 
     def close(self) -> None:
         with self._lock:

@@ -4,23 +4,23 @@ import json
 import os
 import signal
 import socket
-import stat
 import subprocess
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import HarnessFault
-from probe_resume.pipeline.sandbox.interface import Entry, Files, FileVersion, Sandbox, Snapshot, Wrecked
-from probe_resume.pipeline.sandbox.layers.copying import CLOCK_TICK_NS, LayerCopier, check_path
-from probe_resume.pipeline.sandbox.layers.editing import write_layer
+from probe_resume.pipeline.core.user_namespaces import new_user_namespace
+from probe_resume.pipeline.runs.state_store import Layers, StateStore
+from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox, Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.layers import transfer
 from probe_resume.pipeline.sandbox.layers.recipes import Root
-from probe_resume.pipeline.sandbox.layers.snapshot import LayeredSnapshot
-from probe_resume.pipeline.sandbox.layers.stack import LayerStack
+from probe_resume.pipeline.sandbox.layers.snapshot import LayeredSnapshot, ScratchLayer, read_layers
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
+from probe_resume.pipeline.sandbox.layers.upper import UpperFolder
 from probe_resume.pipeline.sandbox.local import bubblewrap, processes
 from probe_resume.pipeline.sandbox.local.listener import Listener
 from probe_resume.pipeline.sandbox.local.watchdog import RESERVE_BYTES, Watchdog, free_disk
@@ -28,6 +28,7 @@ from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.sandbox.shell.channel import PipeChannel
 from probe_resume.pipeline.sandbox.shell.persistent import PersistentShell
 
+FillUpper = Callable[[Path], object]  # writes what a sandbox starts with into its empty upper folder
 _SECONDS_TO_START = 120
 
 
@@ -42,56 +43,94 @@ class Host:
 
 
 class LocalSnapshot(LayeredSnapshot):
-    def __init__(self, host: Host, root: Root, added: tuple[Path, ...] = ()) -> None:
+    def __init__(self, host: Host, root: Root, added: tuple[ScratchLayer, ...] = ()) -> None:
         super().__init__(host.store, root, added)
         self.host = host
 
     def fork(self, files: Files | None = None, *, read_only: bool = False) -> "LocalSandbox":
+        fill = self.writing(files or {}, read_only)
+        return self._fork(fill, read_only, is_as_prepared=not (self.added or files))
+
+    def resume(self, saved: Layers, store: StateStore, *, read_only: bool = False) -> "LocalSandbox":
+        """Its changes go into the upper folder, where they were. Folders of a lower layer cannot be renamed."""
+        return self._fork(partial(self._unpack, saved, store, self.layers), read_only, is_as_prepared=False)
+
+    def restore(self, saved: Layers, store: StateStore) -> Snapshot:
+        self.check_layers()
+        folder = self.store.new_folder()
+        try:
+            hard_linked = self._unpack(saved, store, self.root.layers, folder)
+            return self.with_layers((ScratchLayer(folder, hard_linked),))
+        finally:
+            self.store.release([folder])
+
+    def with_layers(self, added: tuple[ScratchLayer, ...]) -> "LocalSnapshot":
+        """The same prepared root under other scratch layers, with nothing running."""
+        return LocalSnapshot(self.host, self.root, added)
+
+    def writing(self, files: Files, read_only: bool = False) -> FillUpper:
+        """What puts `files` into the upper folder of a fork."""
+        hard_linked = set() if read_only else {path for layer in self.added for path in layer.hard_linked}
+        return lambda upper: self.store.overseer.call(
+            transfer.write_files, upper, self.layers, dict(files), hard_linked
+        )
+
+    def _unpack(self, saved: Layers, store: StateStore, below: tuple[Path, ...], folder: Path) -> set[str]:
+        user_count = self.store.user_count
+        return self.store.overseer.call(transfer.restore_layers, saved, store, folder, below, user_count)
+
+    def _fork(self, fill: FillUpper, read_only: bool, is_as_prepared: bool) -> "LocalSandbox":
         self.check_layers()
         try:
-            return self._new_sandbox(files or {}, read_only)
+            return self._new_sandbox(fill, read_only)
         except Wrecked as failure:
-            if not (self.added or files):
+            if is_as_prepared:
                 raise HarnessFault(f"the sandbox did not start: {failure}") from failure
             # The agent is to blame only if the same start works without its changes.
-            type(self)(self.host, self.root).fork().close()
+            with self.with_layers(()) as prepared:
+                prepared.fork().close()
             raise
 
-    def _new_sandbox(self, files: Files, read_only: bool) -> "LocalSandbox":
-        return LocalSandbox(self, files, read_only)
+    def _new_sandbox(self, fill: FillUpper, read_only: bool) -> "LocalSandbox":
+        return LocalSandbox(self, fill, read_only)
 
 
 class LocalSandbox(Sandbox):
-    def __init__(self, origin: LocalSnapshot, files: Files, read_only: bool) -> None:
+    def __init__(self, origin: LocalSnapshot, fill: FillUpper, read_only: bool) -> None:
         self._origin = origin
         self._store = store = origin.store
         self._ended: Exception | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._descriptors = ExitStack()
-        self._last_copy: list[Path] = []
         self.folder = store.new_folder()
-        self._held = [self.folder, *origin.added]
-        store.hold(origin.added)
-        self._upper = self.folder / "upper"
-        self._copier = LayerCopier(self._upper, origin.stack)
+        borrowed = [layer.folder for layer in origin.added]
+        store.hold(borrowed)
+        self._held = [self.folder, *borrowed]
+        self._upper = UpperFolder(self.folder / "upper", origin)
         try:
             self._descriptors.enter_context(origin.root.held())
-            store.make_folder(self._upper)
+            self._descriptors.callback(self._upper.close)
+            store.make_folder(self._upper.path)
             store.make_folder(self.folder / "work")
-            write_layer(self._upper, files, origin.stack, store.owner)
+            fill(self._upper.path)
             self._start(read_only)
         except BaseException:
             self.close()
             raise
 
     def _start(self, read_only: bool) -> None:
-        origin, host = self._origin, self._origin.host
+        origin, host, users = self._origin, self._origin.host, self._store.users
+        assert users
+        namespace = new_user_namespace(users.ids)
+        self._descriptors.callback(os.close, namespace)
         with ExitStack() as theirs:
             stdin, to_shell = self._pipe(theirs, self._descriptors)
             from_shell, stdout = self._pipe(self._descriptors, theirs)
+            os.fchmod(stdout, 0o666)  # for programs that become another user and then open /dev/stderr
             info, info_writer = self._pipe(self._descriptors, theirs)
-            options = origin.overlay_options(self.folder)
-            argv = bubblewrap.command_line(options, origin.root.launch, host.limits, read_only, info_writer)
+            options, launch = origin.overlay_options(self.folder), origin.root.launch
+            argv = bubblewrap.entering(namespace, users)
+            argv += bubblewrap.command_line(users, options, launch, host.limits, read_only, info_writer)
             self._process = host.spawner.submit(
                 lambda: subprocess.Popen(
                     argv,
@@ -129,47 +168,28 @@ class LocalSandbox(Sandbox):
         return reader, writer
 
     def snapshot(self) -> Snapshot:
-        layer = self._store.new_folder()
-        try:
-            running = self.copy_changes_to(layer)
-        finally:
-            self._store.release(self._last_copy)
-            self._last_copy = [layer]
-        snapshot = type(self._origin)(self._origin.host, self._origin.root, (*self._origin.added, layer))
-        snapshot.lost_processes = tuple(running)
+        self._require_no_fault()
+        with self.tree.frozen() as everyone:
+            added = self._upper.copy_as_layers(processes.files_mapped_for_writing(everyone))
+            snapshot = self._origin.with_layers(added)
+            snapshot.lost_processes = tuple(processes.command_lines(everyone[1:]))
         return snapshot
 
-    def copy_changes_to(self, layer: Path) -> list[str]:
-        """Returns what was running."""
-        if fault := self._fault():
-            raise fault
+    def copy_changes_to(self, layer: Path) -> None:
+        """Fill an empty folder with all that this sandbox has changed."""
+        self._require_no_fault()
+        with self.tree.frozen():
+            self._upper.copy_to(layer)
+
+    def save(self, store: StateStore, left_out: Collection[str] = ()) -> Layers:
+        self._require_no_fault()
         with self.tree.frozen() as everyone:
-            self._copier.copy_to(layer, processes.files_mapped_for_writing(everyone))
-            return processes.command_lines(everyone[1:])
+            return self._upper.save(store, processes.files_mapped_for_writing(everyone), left_out)
 
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
+        layers = [*self._origin.layers, self._upper.path]
         with self.tree.frozen():  # or a folder could become a link while we walk through it
-            return iter(list(LayerStack([*self._origin.layers, self._upper]).read(paths)))
-
-    def file_versions(self, skipped: Collection[str] = ()) -> dict[str, FileVersion | None]:
-        now, prepared = LayerStack([*self._origin.layers, self._upper]), LayerStack(self._origin.root.layers)
-        versions: dict[str, FileVersion | None] = {}
-        with self.tree.frozen() as everyone:
-            mapped = processes.files_mapped_for_writing(everyone[2:])
-            settled_before = time.time_ns() - CLOCK_TICK_NS
-            with suppress(PermissionError):  # a folder that only its copy lets an ordinary user into
-                for path, old, node in now.differences(prepared, skipped):
-                    check_path(path)
-                    if not node or stat.S_ISSOCK(node.status.st_mode):
-                        versions[path] = None
-                        continue
-                    status = node.status
-                    settled = status.st_ctime_ns < settled_before and path not in mapped
-                    if not self._copier.is_unchanged(node.host_paths[0], status, old, is_settled=settled):
-                        stamp = (status.st_ino, status.st_ctime_ns) if settled else object()
-                        versions[path] = FileVersion(status.st_size, stamp)
-                return versions
-        return super().file_versions(skipped)
+            return iter(list(read_layers(self._store.overseer, layers, paths)))
 
     def listen(self, port: int, accept: Callable[[socket.socket], None]) -> None:
         self._descriptors.enter_context(Listener(self.tree, port, accept))
@@ -185,12 +205,16 @@ class LocalSandbox(Sandbox):
         self._origin.host.watchdog.forget(self)
         self._ended = self._ended or HarnessFault("the sandbox was closed")
         self._descriptors.close()
-        held, self._held, self._last_copy = [*self._held, *self._last_copy], [], []
+        held, self._held = self._held, []
         if held:
             self._store.release(held, after=self._process.wait if self._process else lambda: None)
 
     def _signal(self, number: int) -> None:
         self.tree.send(self.tree.first, number)
+
+    def _require_no_fault(self) -> None:
+        if fault := self._fault():
+            raise fault
 
     def _fault(self) -> Exception | None:
         try:

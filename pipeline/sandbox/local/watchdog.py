@@ -7,15 +7,15 @@ only when the machine's use has grown by as much as that sandbox had left, and e
 import os
 import re
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from probe_resume.pipeline.core.cache import disk_usage
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interface import Wrecked
 from probe_resume.pipeline.sandbox.local import processes
@@ -53,15 +53,15 @@ class _Reading:
 
 class Watchdog:
     def __init__(self, limits: SandboxSettings, disk: Path) -> None:
-        memory_cap = _fitted(limits.max_memory_mb, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        disk_cap = _fitted(limits.max_disk_mb, free_disk(disk))
+        all_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory_cap, disk_cap = limits.max_memory_mb * 2**20, limits.max_disk_mb * 2**20
 
         def wreck(sandbox: Watched) -> None:
-            sandbox.abort(Wrecked(f"it wrote more than {disk_cap >> 20} MB"))
+            sandbox.abort(Wrecked(f"it wrote more than {limits.max_disk_mb} MB"))
 
         self._gauges = (
-            _Gauge("memory", memory_cap, _free_memory, _memory, _kill_largest),
-            _Gauge("disk", disk_cap, lambda: free_disk(disk), _disk, wreck),
+            _fitted(_Gauge("memory", memory_cap, _free_memory, _memory, _kill_largest), all_memory),
+            _fitted(_Gauge("disk", disk_cap, lambda: free_disk(disk), _disk, wreck), free_disk(disk)),
             _Gauge("processes", limits.max_processes, lambda: -_all_threads(), _threads, _kill_all, None),
         )
         self._readings: dict[Watched, dict[str, _Reading]] = {}
@@ -107,9 +107,16 @@ class Watchdog:
             max(used, key=used.__getitem__).abort(HarnessFault(f"the machine is running out of {gauge.name}"))
 
 
-def _fitted(cap_mb: int, room: int) -> int:
-    """A cap beyond the machine is never reached, and every runaway program would pass for our fault."""
-    return min(cap_mb * 2**20, max(_LOWEST_FITTED_BYTES, room * 3 // 4))
+def _fitted(gauge: _Gauge, room: int) -> _Gauge:
+    """The gauge with a cap that leaves room for the other trials. To pass a lowered cap is our fault."""
+    lowered = max(_LOWEST_FITTED_BYTES, room * 3 // 4)
+    if gauge.cap <= lowered:
+        return gauge
+    problem = (
+        f"the sandbox needed over {lowered >> 20:,} MB of {gauge.name}. Its limit is {gauge.cap >> 20:,} MB, "
+        "but this machine cannot spare that much"
+    )
+    return replace(gauge, cap=lowered, enforce=lambda sandbox: sandbox.abort(HarnessFault(problem)))
 
 
 def free_disk(path: Path) -> int:
@@ -140,9 +147,7 @@ def _threads(sandbox: Watched) -> int:
 
 
 def _disk(sandbox: Watched) -> int:
-    see_everything = ["unshare", "--map-root-user"] if os.geteuid() else []
-    usage = subprocess.run([*see_everything, "du", "-sB1", sandbox.folder], capture_output=True)
-    named = int(usage.stdout.partition(b"\t")[0] or 0)
+    named = disk_usage([sandbox.folder])
     return named + processes.nameless_bytes(sandbox.tree.everyone(), in_memory=False)
 
 

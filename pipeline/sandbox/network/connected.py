@@ -4,13 +4,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from probe_resume.pipeline.runs.state_store import Layers, StateStore
 from probe_resume.pipeline.sandbox.interface import (
     MAX_OUTPUT_BYTES,
     Change,
     CommandResult,
     Entry,
     Files,
-    FileVersion,
     Sandbox,
     Snapshot,
 )
@@ -39,15 +39,22 @@ class _ConnectedSnapshot(Snapshot):
         self._network, self._is_start = network, is_start
         self.workdir, self.identity = state.workdir, state.identity
         self.lost_processes, self.holds_processes = state.lost_processes, state.holds_processes
+        self.keeps_processes = state.keeps_processes
 
     def fork(self, files: Files | None = None, *, read_only: bool = False) -> Sandbox:
-        network = self._network
-        with ExitStack() as on_failure:
-            sandbox = on_failure.enter_context(self._state.fork(files, read_only=read_only))
-            may_write = self._is_start and not read_only and network.may_write()
-            traffic = connect(sandbox, Upstream(network.access, may_write))
-            on_failure.pop_all()
-        return _ConnectedSandbox(sandbox, network, traffic)
+        return self._connected(self._state.fork(files, read_only=read_only), read_only)
+
+    def resume(self, saved: Layers, store: StateStore, *, read_only: bool = False) -> Sandbox:
+        return self._connected(self._state.resume(saved, store, read_only=read_only), read_only)
+
+    def save(self, store: StateStore) -> Layers:
+        return self._state.save(store)
+
+    def restore(self, saved: Layers, store: StateStore) -> Snapshot:
+        return _ConnectedSnapshot(self._state.restore(saved, store), self._network)
+
+    def special_changes(self) -> set[str]:
+        return self._state.special_changes()
 
     def grading_fork(self, files: Files) -> Sandbox:
         return self._state.grading_fork(files)
@@ -61,6 +68,15 @@ class _ConnectedSnapshot(Snapshot):
     def close(self) -> None:
         if not self._is_start:
             self._state.close()
+
+    def _connected(self, sandbox: Sandbox, read_only: bool) -> Sandbox:
+        network = self._network
+        with ExitStack() as on_failure:
+            on_failure.enter_context(sandbox)
+            may_write = self._is_start and not read_only and network.may_write()
+            traffic = connect(sandbox, Upstream(network.access, may_write))
+            on_failure.pop_all()
+        return _ConnectedSandbox(sandbox, network, traffic)
 
 
 class _ConnectedSandbox(Sandbox):
@@ -87,8 +103,8 @@ class _ConnectedSandbox(Sandbox):
     def processes(self) -> list[str]:
         return self._sandbox.processes()
 
-    def file_versions(self, skipped: Collection[str] = ()) -> dict[str, FileVersion | None]:
-        return self._sandbox.file_versions(skipped)
+    def save(self, store: StateStore, left_out: Collection[str] = ()) -> Layers:
+        return self._sandbox.save(store, left_out)
 
     def close(self) -> None:
         self._sandbox.close()

@@ -3,6 +3,7 @@
 import re
 import secrets
 import signal
+import threading
 import time
 from collections.abc import Callable
 
@@ -79,8 +80,18 @@ class PersistentShell:
         self._fault = fault
         self._usable = True
         self._end_line = b""
+        self._turn = threading.Lock()
 
     def run(self, command: str, timeout: float, max_output: int = MAX_OUTPUT_BYTES) -> CommandResult:
+        """Calls that overlap take turns, and each one's time-out starts with its turn."""
+        while not self._turn.acquire(timeout=_SECONDS_BETWEEN_CHECKS):
+            check_interruption()
+        try:
+            return self._run(command, timeout, max_output)
+        finally:
+            self._turn.release()
+
+    def _run(self, command: str, timeout: float, max_output: int) -> CommandResult:
         nonce = secrets.token_hex(12)
         output = _Output(nonce, max_output)
         # A line of its own, so that it is still read after an interrupt.

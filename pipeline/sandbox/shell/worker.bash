@@ -5,10 +5,20 @@ export -n __pr_died
 exec 98>&1
 BASH_ARGV0=bash
 
+# Prints the commands that give another shell this one's state. Its options come last, since they could
+# disturb the others, and those that would end it are left off.
+__pr_describe() {
+    builtin shopt -p
+    builtin declare -p
+    builtin declare -f
+    builtin alias -p
+    builtin umask -p
+    builtin printf 'builtin cd -- %q\n' "${PWD-}"
+    builtin set +o
+    builtin echo 'builtin set +et'
+}
 __pr_save() {
-    builtin local -
-    builtin set +eux +C
-    { builtin declare -p; builtin declare -f; builtin printf 'cd %q\n' "$PWD"; } >/dev/shm/.shell-state
+    __pr_describe >|/dev/shm/.shell-state
 }
 __pr_begin() {
     builtin local -
@@ -23,7 +33,7 @@ __pr_end() {
     __pr_save
     builtin printf '\0%s %d\0' "$2" "$1" >&98
 }
-readonly -f __pr_save __pr_begin __pr_end
+readonly -f __pr_describe __pr_save __pr_begin __pr_end
 trap '[[ ${__pr_busy-} ]] && builtin kill -INT $$' USR1
 
 if [[ -s /dev/shm/.shell-state ]]; then  # the last worker exited or was killed

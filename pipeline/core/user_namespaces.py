@@ -1,0 +1,148 @@
+"""Which ids of the host stand for a sandbox's users, and the user namespaces that say so to the kernel."""
+
+import os
+import pwd
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from probe_resume.pipeline.core.errors import HarnessFault
+
+MANY_USERS = 65536  # as in a container: from root to nobody
+ALL_IDS = 2**32 - 1
+# Root's sandboxes take their ids from here on. No distribution gives these to users or to containers.
+_FIRST_UNUSED_ID = 0x7000_0000
+_SPARE_ID = 65533  # for root in a container that has few ids. The kernel exempts root from process limits.
+_GET_SUBORDINATE_IDS = (
+    "To give them more users, install the package uidmap, and have 65,536 subordinate ids in /etc/subuid "
+    "and /etc/subgid: `sudo usermod --add-subuids 100000-165535 --add-subgids 100000-165535 $USER`, with a "
+    "range that nobody else has there."
+)
+_GET_MORE_IDS = "This container has too few ids. To give them more users, run it without a user namespace."
+
+
+class IdRange(NamedTuple):
+    """One line of a namespace's map."""
+
+    inside: int
+    outside: int
+    length: int
+
+
+class IdMap(NamedTuple):
+    users: tuple[IdRange, ...]
+    groups: tuple[IdRange, ...]
+
+
+class SandboxUsers(NamedTuple):
+    """The users that this process can give to its sandboxes. None of them has rights that we lack."""
+
+    ids: IdMap
+    # A user namespace, by its descriptor. In it the sandboxes' files have the owners that they have in a
+    # sandbox, and a process may read and change all of them.
+    overseer: int
+    remedy: str | None = None  # how to get more users, where there is only root
+
+    @property
+    def number(self) -> int:
+        return sum(each.length for each in self.ids.users)
+
+    @property
+    def root_on_host(self) -> int:
+        return self.ids.users[0].outside
+
+    def as_overseer(self) -> list[str]:
+        """The start of a command line that runs a program as root of the `overseer` namespace."""
+        keeping_groups = ["--preserve-credentials"] if os.geteuid() else []
+        return ["nsenter", f"--user=/proc/{os.getpid()}/fd/{self.overseer}", *keeping_groups]
+
+
+@cache
+def sandbox_users() -> SandboxUsers:
+    """As many users as this machine allows. Raises HarnessFault where it allows no user namespace."""
+    if os.geteuid() == 0:
+        return _users_for_root()
+    own = IdMap((IdRange(0, os.geteuid(), 1),), (IdRange(0, os.getegid(), 1),))
+    remedy = _GET_SUBORDINATE_IDS
+    other_users, other_groups = _subordinate_ids("/etc/subuid"), _subordinate_ids("/etc/subgid")
+    if other_users and other_groups and shutil.which("newuidmap") and shutil.which("newgidmap"):
+        ids = IdMap((*own.users, other_users), (*own.groups, other_groups))
+        try:
+            return SandboxUsers(ids, new_user_namespace(ids))
+        except HarnessFault as refusal:
+            remedy = f"You have subordinate ids, but they cannot be used ({refusal})."
+    return SandboxUsers(own, new_user_namespace(own), remedy)
+
+
+def new_user_namespace(ids: IdMap) -> int:
+    """Make a user namespace with that map, and return a descriptor that the caller closes."""
+    with subprocess.Popen(
+        ["unshare", "--user", "cat"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        bufsize=0,
+        start_new_session=True,
+    ) as holder:
+        assert holder.stdin and holder.stdout
+        with suppress(BrokenPipeError):  # it says why
+            holder.stdin.write(b"\n")
+        answer = holder.stdout.readline()  # only `cat` echoes, and that runs in the new namespace
+        if answer != b"\n":
+            raise HarnessFault(answer.decode(errors="replace").strip() or "unshare was killed")
+        _write_maps(holder.pid, ids)
+        return os.open(f"/proc/{holder.pid}/ns/user", os.O_RDONLY)
+
+
+def _users_for_root() -> SandboxUsers:
+    """The overseer also needs our own files, so its map holds the host's ids after the sandboxes'."""
+    if Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(ALL_IDS)]:
+        theirs, remedy = IdRange(0, _FIRST_UNUSED_ID, MANY_USERS), None
+        end = _FIRST_UNUSED_ID + MANY_USERS
+        ours = (IdRange(MANY_USERS, 0, _FIRST_UNUSED_ID), IdRange(end, end, ALL_IDS - end))
+    else:
+        theirs, remedy = IdRange(0, _SPARE_ID, 1), _GET_MORE_IDS
+        ours = (IdRange(1, 0, 1), IdRange(2, 1, _SPARE_ID - 1))
+    everyone = (theirs, *ours)
+    return SandboxUsers(IdMap((theirs,), (theirs,)), new_user_namespace(IdMap(everyone, everyone)), remedy)
+
+
+def _subordinate_ids(file: str) -> IdRange | None:
+    """The first of this user's ranges that has an id for each of a sandbox's users but root."""
+    our_names = {str(os.geteuid())}
+    with suppress(KeyError):  # a user need not have a name
+        our_names.add(pwd.getpwuid(os.geteuid()).pw_name)
+    with suppress(OSError):
+        for line in Path(file).read_text(errors="replace").splitlines():
+            with suppress(ValueError):  # a comment, or a blank line
+                name, first, length = line.split(":")
+                if name in our_names and int(length) >= MANY_USERS - 1:
+                    return IdRange(1, int(first), MANY_USERS - 1)
+    return None
+
+
+def _write_maps(pid: int, ids: IdMap) -> None:
+    if os.geteuid() and len(ids.users) > 1:
+        _write_subordinate_map("newuidmap", pid, ids.users)
+        _write_subordinate_map("newgidmap", pid, ids.groups)
+        return
+    try:
+        if os.geteuid():  # the kernel asks this of a user who maps only their own group
+            Path(f"/proc/{pid}/setgroups").write_text("deny")
+        for name, ranges in (("uid_map", ids.users), ("gid_map", ids.groups)):
+            lines = [f"{inside} {outside} {length}\n" for inside, outside, length in ranges]
+            Path(f"/proc/{pid}/{name}").write_text("".join(lines))
+    except OSError as error:
+        raise HarnessFault(f"a user namespace could not be given its users: {error.strerror}") from error
+
+
+def _write_subordinate_map(program: str, pid: int, ranges: tuple[IdRange, ...]) -> None:
+    numbers = [str(number) for each in ranges for number in each]
+    done = subprocess.run(
+        [program, str(pid), *numbers], capture_output=True, errors="replace", start_new_session=True
+    )
+    if done.returncode:
+        raise HarnessFault(done.stderr.strip() or f"{program} was killed")

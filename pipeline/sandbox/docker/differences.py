@@ -1,0 +1,86 @@
+"""How a container's files differ from its prepared image's, and whether Docker can keep that."""
+
+import posixpath
+import stat
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import PurePosixPath
+
+from probe_resume.pipeline.sandbox.docker.listing import Listed, Listing
+from probe_resume.pipeline.sandbox.docker.writing import WHITEOUT_PREFIX
+from probe_resume.pipeline.sandbox.interface import Change
+
+# The engine makes these anew for each container. It mounts the first three, so a commit cannot see them.
+_MOUNTED = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
+_NOT_COMMITTED = (*_MOUNTED, "/", "/.dockerenv", "/etc/mtab", "/dev", "/proc", "/sys")
+
+
+class Differences:
+    """Sockets are left out, as in a commit. They are of no use without the process that listens."""
+
+    def __init__(self, prepared: Listing, now: Listing) -> None:
+        self.before, self.after = now.differences(prepared)  # a path in neither is unchanged
+        self._attributes = list(now.attributes())
+        self._engines_before = {path: self.before.pop(path) for path in _NOT_COMMITTED if path in self.before}
+        self._engines_after = {path: self.after.pop(path) for path in _NOT_COMMITTED if path in self.after}
+        self.after = {path: new for path, new in self.after.items() if not stat.S_ISSOCK(new.mode)}
+
+        # Writing a file back into a container changes the times of its folders, so those must be known too.
+        parents = {posixpath.dirname(path) for path in (*self.before, *self.after)}
+        ancestors = {str(folder) for parent in parents for folder in PurePosixPath(parent, "x").parents}
+        unchanged_folders = now.look_up(ancestors.difference(self.before, self.after, _NOT_COMMITTED))
+        self.before |= unchanged_folders
+        self.after |= unchanged_folders
+
+    def changes(self) -> dict[str, Change]:
+        """As Snapshot.changes."""
+        changes: dict[str, Change] = {}
+        for path in sorted({*self.before, *self.after}):
+            old, new = self.before.get(path), self.after.get(path)
+            if not new:
+                changes[path] = "deleted"
+            elif not old:
+                changes[path] = "added"
+            elif not (old.is_folder and new.is_folder):
+                changes[path] = "modified"
+        return changes
+
+    def special_changes(self) -> set[str]:
+        """As Snapshot.special_changes."""
+        special = set()
+        for path, new in self.after.items():
+            old = self.before.get(path)
+            if old and old.is_folder and new.is_folder:
+                if old.access_rules != new.access_rules:
+                    special.add(path)
+            elif not (_is_plain(new) and (old is None or _is_plain(old))):
+                special.add(path)
+        return special
+
+    def obstacle(self, started_at: datetime) -> str | None:
+        """What a commit of the container would lose, with the remedy. It has run since `started_at`."""
+        for loss in self._losses(started_at):
+            return f"Docker cannot keep {loss}. Use --backend local, which can."
+        return None
+
+    def _losses(self, started_at: datetime) -> Iterator[str]:
+        for path in self.after:
+            if posixpath.basename(path).startswith(WHITEOUT_PREFIX):
+                yield f"{path}, since it takes such a name for a deletion"
+        for path, name in self._attributes:
+            if name.startswith("system.posix_acl_"):
+                yield f"the ACL of {path}"
+            elif name.startswith("user."):
+                yield f"the extended attribute {name} of {path}"
+        for path, new in self._engines_after.items():
+            old = self._engines_before.get(path)
+            if path in _MOUNTED and new.changed_after(started_at):
+                yield f"a change to {path}"
+            elif path == "/" and old and old.access_rules != new.access_rules:
+                yield "the mode or owner of /"
+
+
+def _is_plain(listed: Listed) -> bool:
+    """Whether an Entry says all about it."""
+    is_usual_kind = stat.S_IFMT(listed.mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR)
+    return is_usual_kind and not listed.is_hard_linked and listed.uid == listed.gid == 0
