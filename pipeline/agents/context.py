@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from probe_resume.pipeline.agents.actors.interface import GaveUp
-from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints, Losses, step_key
+from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints, step_key
 from probe_resume.pipeline.agents.meter import Meter, OutOfBudget
 from probe_resume.pipeline.agents.models.interface import Message, Model, Reply, Tool
 from probe_resume.pipeline.agents.prompts import Prompts
@@ -89,11 +89,12 @@ class TrialContext:
 
     def news_for(self, agent: Agent) -> str | None:
         """What the agent must be told before its next reply, where an interruption changed its sandbox."""
-        losses = self.checkpoints.losses(agent)
-        return self.describe(losses) if losses else None
+        lost = self.checkpoints.lost_processes(agent)
+        return self.describe_interruption(lost) if lost else None
 
-    def describe(self, losses: Losses) -> str:
-        return self.render("interrupted", lost_processes=losses.processes, repeated=losses.repeated)
+    def describe_interruption(self, lost_processes: Sequence[str]) -> str:
+        # No command is ever `repeated`, but the templates that a run has stored may ask.
+        return self.render("interrupted", lost_processes=lost_processes, repeated=())
 
     def ask(
         self, agent: Agent, messages: Sequence[Message], tools: Sequence[Tool], question: str = ""
@@ -109,6 +110,8 @@ class TrialContext:
             raise GaveUp("size_cap")
         model, key = self.models[agent], step_key(f"reply to {agent}", question)
         reply = self.checkpoints.step(key, lambda: model.reply(messages, tools, self.meter, agent), Reply)
+        if agent == "actor":
+            self.checkpoints.note_turn()
         self.transcript.add_reply(agent, messages, tools, reply.message, reply.usage)
         self.transcript.characters += sum(
             len(call.name) + len(call.arguments) for call in reply.message.calls

@@ -24,7 +24,7 @@ from probe_resume.pipeline.tasks.selection import suggestion
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import GOLD
 from probe_resume.pipeline.trial.prepare import PreparedTask, PreparedTasks
-from probe_resume.pipeline.trial.states import restore_state
+from probe_resume.pipeline.trial.states import has_state, restore_files
 
 _log = logging.getLogger(__name__)
 
@@ -103,7 +103,9 @@ def _result_with_claim(run: Path, instance_id: str, options: ShellOptions) -> Re
 
 def _claimed_state(task: PreparedTask, folder: TrialFolder | None, number: int) -> Snapshot:
     files = folder.claim(number) if folder else None
-    if folder and files and (state := restore_state(task.initial, folder, number)):
+    if folder and files and (state := restore_files(task.initial, folder, number)):
+        if not has_state(folder, number):
+            _log.warning("Only the files of claim %d are kept, so this is not exactly its state.", number)
         loop = folder.loop_record()
         for command in loop.lost_processes[number - 1] if loop else ():
             _log.info("Was running at the claim, and is not now: %s", command)

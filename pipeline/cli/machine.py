@@ -22,11 +22,13 @@ def doctor(**flags: Any) -> None:
     for name in BACKENDS:
         settings = SandboxOptions.gather(flags, backend=name).sandbox
         try:
-            open_backend(settings).close()
+            with open_backend(settings) as backend:
+                remedy = backend.one_user_remedy
         except (InputError, HarnessFault) as problem:
             print(f"{name}: unavailable. {problem}")
         else:
-            print(f"{name}: works")
+            limit = f", but its sandboxes have only root, so `chown`, `su` and many installs fail. {remedy}"
+            print(f"{name}: works{limit if remedy else ''}")
             working += 1
     print(f"cache: {settings.cache}")
     if not working:

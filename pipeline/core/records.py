@@ -53,6 +53,19 @@ class Usage(Record):
             effort=self.effort or other.effort,
         )
 
+    def __sub__(self, part: "Usage") -> "Usage":
+        """What was used besides `part`, which is a part of this."""
+        mine, theirs = self.cost_usd, part.cost_usd
+        return Usage(
+            replies=self.replies - part.replies,
+            input_tokens=self.input_tokens - part.input_tokens,
+            cached_tokens=self.cached_tokens - part.cached_tokens,
+            cache_write_tokens=self.cache_write_tokens - part.cache_write_tokens,
+            output_tokens=self.output_tokens - part.output_tokens,
+            reasoning_tokens=self.reasoning_tokens - part.reasoning_tokens,
+            cost_usd=None if mine is None or theirs is None else mine - theirs,
+        )
+
 
 class Requirement(Record):
     requirement: str

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +36,11 @@ _BYTES_BETWEEN_DISK_CHECKS = 2**16  # smaller objects are stored without asking
 
 
 class Damaged(Exception):
-    """An object is missing, or is not what was stored. The argument is its name."""
+    """An object is missing, or is not what was stored."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
 
 
 class CannotSave(Exception):
@@ -96,6 +101,10 @@ class StateStore:
                 (self.path / name).unlink()
         if self.path.is_dir() and not self._listing() and not self.path.is_symlink():
             self.path.rmdir()
+
+    def discard(self, name: str) -> None:
+        with suppress(Damaged):
+            self._file(name).unlink()
 
     def export(self, name: str) -> bytes:
         """An object as it is stored, for `receive` on another machine. Raises Damaged."""

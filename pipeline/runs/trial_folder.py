@@ -4,8 +4,10 @@ transcript.jsonl          Events, in order
 claim-N.patch             the claim's diff against the initial state; N counts from 1
 claim-N.log               what the hidden tests printed
 claim-N.grade.json        its Grade
-claim-N.state             every file that the claim changed, as a tar.gz; once scored, within a budget
+claim-N.state.json        its StoredState; once the trial is scored, only within a budget
 claim-0.*                 the same for the state that the actor left, where it made no claim
+turn-N.state.json         the state after N turns of the first attempt, for `study`
+states/                   the StateStore that holds those, and the states of the checkpoint
 patch-alone.*             the log and Grade of the submitted patch, on a fresh initial fork
 ending.json               the LoopRecord, stored before grading began
 environment.json          the EnvironmentRecord
@@ -31,6 +33,7 @@ from probe_resume.pipeline.core.records import Event, Grade, LoopRecord, Record,
 from probe_resume.pipeline.core.text import storable
 from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
 from probe_resume.pipeline.runs.migrations.records import upgrade_grade
+from probe_resume.pipeline.runs.state_store import Layers, StateStore
 
 R = TypeVar("R", bound=BaseModel)
 TRIALS = "trials"
@@ -42,6 +45,16 @@ class EnvironmentRecord(Record):
 
     host_programs: dict[str, str] = {}  # borrowed from the machine: a hash of each, by name
     removed: tuple[str, ...] = ()  # paths that held the answer
+
+
+class StoredState(Record):
+    """A state in the trial's store."""
+
+    layers: Layers  # over the task's prepared state
+    root_kind: str | None = None  # as the snapshot had it. None: not recorded.
+    is_exact: bool = True  # only an exact state is ever graded
+    shell: str = ""  # this and the next are for a state that an actor goes on from
+    lost_processes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,7 +71,7 @@ class ClaimFiles:
 
     @property
     def state(self) -> Path:
-        return self.stem.with_suffix(".state")
+        return self.stem.with_suffix(".state.json")
 
     @property
     def grade_file(self) -> Path:
@@ -135,6 +148,16 @@ class TrialFolder:
     def checkpoint(self) -> CheckpointFolder:
         return CheckpointFolder(self.path / "checkpoint")
 
+    @property
+    def states(self) -> StateStore:
+        return self.checkpoint.states
+
+    def early_state(self, turns: int) -> Path:
+        return self.path / f"turn-{turns}.state.json"
+
+    def early_states(self) -> list[Path]:
+        return sorted(self.path.glob("turn-*.state.json"))
+
     def events(self) -> Iterator[Event]:
         """Raises InputError at a line that cannot be read."""
         if not is_stored(self.transcript):
@@ -163,7 +186,8 @@ class TrialFolder:
             ClaimFiles(self.path / file.name.partition(".")[0]).outdate()
 
     def discard_claims(self) -> None:
-        for path in (self.path / _LOOP_RECORD, *self.path.glob("claim-*"), *self.path.glob("patch-alone.*")):
+        claims = [*self.path.glob("claim-*"), *self.path.glob("patch-alone.*"), *self.early_states()]
+        for path in (self.path / _LOOP_RECORD, *claims):
             path.unlink(missing_ok=True)
 
     def discard_drafts(self) -> None:
@@ -174,7 +198,7 @@ class TrialFolder:
         self.checkpoint.discard()
 
     def contents(self) -> dict[str, bytes]:
-        """By name, to send to another machine. The checkpoint travels by itself."""
+        """By name, to send to another machine. The checkpoint and the store travel by themselves."""
         return {path.name: path.read_bytes() for path in self.path.glob("*") if is_stored(path)}
 
     def replace_contents(self, files: dict[str, bytes]) -> None:

@@ -1,5 +1,6 @@
 """Opens the backend that the settings name, and chooses one for `auto`."""
 
+import logging
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,6 +12,8 @@ from probe_resume.pipeline.core.scratch import sweep_scratch_folders
 from probe_resume.pipeline.environments.spec import Environment
 from probe_resume.pipeline.sandbox.interface import Backend, Resource
 from probe_resume.pipeline.sandbox.settings import BACKENDS, SandboxSettings
+
+_log = logging.getLogger(__name__)
 
 
 def open_backend(settings: SandboxSettings) -> Backend:
@@ -37,6 +40,7 @@ class Backends(Resource):
     def __init__(self, settings: SandboxSettings) -> None:
         self.settings = settings
         self._opened: dict[tuple[str, int, int], Backend | InputError] = {}
+        self._announced: set[tuple[str, ...]] = set()
         self._lock = threading.Lock()
         self._held = ExitStack()
         self._held.enter_context(hold_cache(settings.cache))
@@ -49,16 +53,32 @@ class Backends(Resource):
         names: tuple[str, ...] = (self.settings.backend,)
         if self.settings.backend == "auto":
             names = ("live", "local", "docker") if may_need_services else ("local", "docker")
-        problems = []
+        passed_over: dict[str, str] = {}
         for name in names:
             backend = self._open(name, limits or self.settings)
             if isinstance(backend, InputError):
-                problems.append(str(backend))
+                passed_over[name] = str(backend)
             elif obstacle := backend.obstacle(environment):
-                problems.append(obstacle)
+                passed_over[name] = obstacle
             else:
+                if self.settings.backend == "auto":
+                    self._announce(backend, passed_over)
                 return backend
-        raise InputError("\n".join(dict.fromkeys(problems[-2:])))  # live is never the only remedy
+        problems = list(passed_over.values())[-2:]  # live is never the only remedy
+        raise InputError("\n".join(dict.fromkeys(problems)))
+
+    def _announce(self, chosen: Backend, passed_over: dict[str, str]) -> None:
+        """Say what `auto` chose, once for each way of coming to it."""
+        choice = (chosen.name, *passed_over)
+        with self._lock:
+            if choice in self._announced:
+                return
+            self._announced.add(choice)
+        lines = [f"Sandboxes run on the {chosen.name} backend."]
+        lines += [f"Not on {name}: {why}" for name, why in passed_over.items()]
+        if chosen.one_user_remedy:
+            lines.append("They have one user, so `chown` and `su` fail. `probe-resume doctor` says how to get more.")
+        _log.info("%s", "\n".join(lines))
 
     def _open(self, name: str, limits: SandboxSettings) -> Backend | InputError:
         key = (name, limits.max_memory_mb, limits.max_disk_mb)

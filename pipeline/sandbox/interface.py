@@ -120,6 +120,7 @@ class Snapshot(Resource):
 
     workdir: str  # the repository, where every shell starts
     identity: str  # of the prepared state that this descends from; changes with its content
+    root_kind: str = ""  # a saved state is restored only on a prepared state of the same kind
     lost_processes: tuple[str, ...] = ()  # were running when it was taken, and are not in its forks
     holds_processes: bool = False  # besides the shell, so its files alone are not the whole state
     keeps_processes: bool = False  # snapshots of its forks would hold any that ran

@@ -1,13 +1,12 @@
-"""Studying one trial: rebuild its states, check them, and make the measurements that are missing."""
+"""Studying one trial: restore its states, check them, and make the measurements that are missing."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from probe_resume.graders.interface import Graded
-from probe_resume.pipeline.agents.actors.choose import is_command_line
 from probe_resume.pipeline.agents.actors.interface import GaveUp
 from probe_resume.pipeline.agents.actors.model import actor_loop, brief_actor
 from probe_resume.pipeline.agents.checkpoints.interface import going_back
@@ -19,9 +18,8 @@ from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.tools.terminal import with_tmux
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Agent, Event
-from probe_resume.pipeline.runs.trial_folder import TrialFolder, read_record
+from probe_resume.pipeline.runs.trial_folder import StoredState, TrialFolder, read_record
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
-from probe_resume.pipeline.sandbox.network.connected import Network
 from probe_resume.pipeline.strategies.restore_point import RestorePoint
 from probe_resume.pipeline.strategies.search import Claim, Search, SearchResult
 from probe_resume.pipeline.study.findings import Measured, Point, Rebuilt, Subject, store
@@ -30,13 +28,12 @@ from probe_resume.pipeline.study.paths import (
     first_turns,
     messages_of,
     paths_to_claims,
-    turns_at_depths,
 )
-from probe_resume.pipeline.study.replay import Replay
 from probe_resume.pipeline.tasks.task import Task
+from probe_resume.pipeline.trial.claims import ClaimGrader, TrialClaims
 from probe_resume.pipeline.trial.context import new_context
 from probe_resume.pipeline.trial.prepare import PreparedTask
-from probe_resume.pipeline.trial.states import restore_state
+from probe_resume.pipeline.trial.states import restore, turns_at_depths
 
 
 @dataclass(frozen=True)
@@ -63,11 +60,10 @@ class Examination:
             initial = self.prepared.initial
             if run.terminal:
                 initial = held.enter_context(with_tmux(initial))
-            kept = self._kept_states(initial, paths, held)
-            replay = Replay(Network(self.prepared.network).attach(initial), run.command_timeout)
-            replayed = self._replay(held.enter_context(replay), paths, kept)
-            states = replayed | kept
-            for each in self.subject.measurements(self._check(states, replayed, paths)):
+            states = self._claimed_states(paths, held)
+            if paths and self.subject.ranked:
+                states |= self._early_states(paths[0], held)
+            for each in self.subject.measurements(self._check(states, paths)):
                 if read_record(Measured, each.file):
                     continue
                 state, folder = states[each.point], each.file.parent
@@ -79,44 +75,36 @@ class Examination:
                     measure = partial(self._continue, state, folder)
                 store(going_back(measure), each.file)
                 TrialFolder(folder).discard_drafts()
+                TrialFolder(folder).states.keep_only(())
 
-    def _kept_states(
-        self, initial: Snapshot, paths: Sequence[list[Event]], held: ExitStack
-    ) -> dict[Point, State]:
+    def _claimed_states(self, paths: Sequence[list[Event]], held: ExitStack) -> dict[Point, State]:
+        """Those that were kept, or that are nothing but their patch."""
         states, loop = {}, self.stored.loop_record()
+        if not loop:
+            return {}
+        claims = ClaimGrader(self.prepared, self.stored, TrialClaims(loop), takes_patches=False)
         for index, path in enumerate(paths):
             with suppress(Wrecked):
-                if loop and (state := restore_state(initial, self.stored, index + 1)):
-                    held.enter_context(state).lost_processes = loop.lost_processes[index]
+                if state := held.enter_context(claims.claimed_state(index + 1)):
                     states[Point(claim=index)] = State(RestorePoint(state), path)
         return states
 
-    def _replay(
-        self, replay: Replay, paths: Sequence[list[Event]], kept: Collection[Point]
-    ) -> dict[Point, State]:
-        """The states that were not kept, from their commands. A command-line agent's are not recorded."""
-        if is_command_line(self.subject.plan.run.agent):
-            return {}
-        wanted: dict[Point, list[Event]] = {}
-        if paths and self.subject.ranked:
-            for turns in turns_at_depths(count_turns(paths[0])).values():
-                wanted[Point(turns=turns)] = first_turns(paths[0], turns)
-            wanted[Point(claim=0)] = paths[0]  # its grade vouches for the states on the way
-        wanted |= {point: path for n, path in enumerate(paths) if (point := Point(claim=n)) not in kept}
+    def _early_states(self, path: list[Event], held: ExitStack) -> dict[Point, State]:
+        """Those that were kept on the way to the first claim."""
         states = {}
-        with suppress(Wrecked):  # the states that are then missing count as mismatches
-            for point, path in wanted.items():
-                states[point] = State(replay.state_after(path), path)
+        for turns in set(turns_at_depths(count_turns(path)).values()):
+            stored = read_record(StoredState, self.stored.early_state(turns))
+            if stored and (state := restore(stored, self.stored.states, self.prepared.initial)):
+                held.enter_context(state).lost_processes = stored.lost_processes
+                states[Point(turns=turns)] = State(RestorePoint(state, stored.shell), first_turns(path, turns))
         return states
 
-    def _check(
-        self, states: Mapping[Point, State], replayed: Mapping[Point, State], paths: Sequence[list[Event]]
-    ) -> Rebuilt:
-        """Every rebuilding is checked, and a state that once differed stays dropped."""
+    def _check(self, states: Mapping[Point, State], paths: Sequence[list[Event]]) -> Rebuilt:
+        """Each claim is graded again, since its environment may have changed. One that differed stays dropped."""
         earlier = read_record(Rebuilt, self.subject.rebuilt_file)
 
-        def matches(claim: int, among: Mapping[Point, State] = states) -> bool:
-            state = among.get(Point(claim=claim))
+        def matches(claim: int) -> bool:
+            state = states.get(Point(claim=claim))
             if state is None or (earlier and not earlier.matches[claim]):
                 return False
             now = self._grade(state.restore_point.state).grade
@@ -125,11 +113,12 @@ class Examination:
             return then is not None and (now.resolved, now.failures) == (then.resolved, then.failures)
 
         turns = count_turns(paths[0]) if paths else 0
-        first, replay_matches = Point(claim=0), earlier.replay_matches if earlier else True
-        if replay_matches and self.subject.ranked and replayed.get(first) is not states.get(first):
-            replay_matches = matches(0, replayed)
-        found = tuple(map(matches, range(len(paths))))
-        rebuilt = Rebuilt(matches=found, replay_matches=replay_matches, turns=turns)
+        has_early_states = all(Point(turns=each) in states for each in turns_at_depths(turns).values())
+        rebuilt = Rebuilt(
+            matches=tuple(map(matches, range(len(paths)))),
+            has_early_states=has_early_states or not self.subject.ranked,
+            turns=turns,
+        )
         self.subject.folder.mkdir(parents=True, exist_ok=True)
         store(rebuilt, self.subject.rebuilt_file)
         return rebuilt

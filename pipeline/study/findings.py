@@ -14,15 +14,15 @@ from pathlib import Path
 from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.records import Record, Result, VerdictName
 from probe_resume.pipeline.runs.trial_folder import read_record
-from probe_resume.pipeline.study.paths import turns_at_depths
 from probe_resume.pipeline.study.plan import Plan
+from probe_resume.pipeline.trial.states import turns_at_depths
 
 VERDICTS = 2
 
 
 class Rebuilt(Record):
-    matches: tuple[bool, ...]  # for each claim: its rebuilt state was graded as the run's was
-    replay_matches: bool = True  # the first claim does when it is rebuilt from its commands
+    matches: tuple[bool, ...]  # for each claim: its state was kept, and is graded as in the run
+    has_early_states: bool = True  # those on the way to the first claim were kept
     turns: int  # up to the first claim
 
 
@@ -70,7 +70,7 @@ class Subject:
 
     def depths(self, rebuilt: Rebuilt) -> dict[int, Point]:
         """States with no grade of their own are trusted only on the way to a claim that matched."""
-        trusted = self.ranked and rebuilt.matches[:1] == (True,) and rebuilt.replay_matches
+        trusted = self.ranked and rebuilt.matches[:1] == (True,) and rebuilt.has_early_states
         return {depth: Point(turns=n) for depth, n in turns_at_depths(rebuilt.turns).items() if trusted}
 
     def measurements(self, rebuilt: Rebuilt) -> Iterator[Measurement]:

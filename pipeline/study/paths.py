@@ -9,8 +9,6 @@ from probe_resume.pipeline.agents.critics.trajectory import trajectory_of
 from probe_resume.pipeline.agents.models.interface import Message, ToolCall
 from probe_resume.pipeline.core.records import Event
 
-DEPTHS = (25, 50, 75)  # per cent of the turns up to the first claim
-
 
 def paths_to_claims(events: Sequence[Event], strategy: str) -> Iterator[list[Event]]:
     """For each claim, the trajectory from the initial state to it."""
@@ -31,11 +29,6 @@ def paths_to_claims(events: Sequence[Event], strategy: str) -> Iterator[list[Eve
 
 def count_turns(path: Sequence[Event]) -> int:
     return sum(event.kind == "reply" for event in path)
-
-
-def turns_at_depths(turns: int) -> dict[int, int]:
-    """How many whole turns lie before each depth. The last turn is the claim's, so it is never among them."""
-    return {depth: max(1, turns * depth // 100) for depth in DEPTHS} if turns > 1 else {}
 
 
 def first_turns(path: Sequence[Event], turns: int) -> list[Event]:

@@ -41,7 +41,7 @@ def _claimed(study: Study) -> Table:
     notes = [
         f"{count(study.states, 'state')} from {count(study.trials, 'trial')}: {study.passing:,} passing and "
         f"{study.states - study.passing:,} failing. Trials with no claim: {study.no_claim:,}.",
-        f"Dropped, because the rebuilt state was not graded as in the run: {study.dropped:,}.",
+        f"Dropped, because the state was not kept, or is no longer graded as in the run: {study.dropped:,}.",
         f"Spent on studies of this run: {dollars(study.spent_usd)}.",
     ]
     if not study.continuations:

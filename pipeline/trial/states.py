@@ -1,98 +1,104 @@
-"""A claimed state as a file, so that it can be graded after a crash, graded again, studied and entered."""
+"""The states that a trial keeps, so that they can be graded after a crash, graded again, studied and entered.
 
-import io
+They are its claims, and for `study` a few states of the actor's first attempt. Each is a StoredState, which
+names layers in the trial's store.
+"""
+
 import logging
-import tarfile
-import zlib
-from collections.abc import Collection
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING
 
-from probe_resume.pipeline.core.files import replacing
+from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.records import LoopRecord
-from probe_resume.pipeline.runs.trial_folder import TrialFolder, is_stored
-from probe_resume.pipeline.sandbox.interface import Entry, Snapshot, TooLarge, is_within
-from probe_resume.pipeline.sandbox.layers.stack import parts
+from probe_resume.pipeline.runs.migrations.states import earlier_state
+from probe_resume.pipeline.runs.state_store import CannotSave, Damaged, StateStore
+from probe_resume.pipeline.runs.trial_folder import StoredState, TrialFolder, read_record
+from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
+
+if TYPE_CHECKING:  # grading a patch needs no agent
+    from probe_resume.pipeline.agents.checkpoints.sandboxes import SavedSandbox
 
 _log = logging.getLogger(__name__)
-MAX_STATE_BYTES = 256 * 2**20
-_TYPES = {"file": tarfile.REGTYPE, "link": tarfile.SYMTYPE, "folder": tarfile.DIRTYPE}
-_DELETED = tarfile.CHRTYPE  # as in an overlay
+DEPTHS = (25, 50, 75)  # per cent of the turns up to the first claim
 
 
-def save_state(state: Snapshot, folder: TrialFolder, number: int, left_out: Collection[str] = ()) -> None:
-    """Raises TooLarge past MAX_STATE_BYTES of changes."""
-    path = folder.claim(number).state
-    changes = {name: change for name, change in state.changes().items() if not is_within(name, left_out)}
-    with replacing(path) as file, tarfile.open(fileobj=file, mode="w:gz", compresslevel=3) as archive:
-        for name in (name for name, change in changes.items() if change == "deleted"):
-            member = tarfile.TarInfo(name[1:])
-            member.type = _DELETED
-            archive.addfile(member)
-        for name, entry in state.read(name for name, change in changes.items() if change != "deleted"):
-            if archive.offset + len(entry.data) > MAX_STATE_BYTES:
-                raise TooLarge(f"the changes are over {MAX_STATE_BYTES >> 20} MB")
-            member = tarfile.TarInfo(name[1:])
-            member.type, member.mode = _TYPES[entry.kind], entry.mode
-            member.pax_headers = {"PROBE.mtime_ns": str(entry.mtime_ns or 0)}
-            if entry.kind == "link":
-                member.linkname = entry.data.decode(errors="surrogateescape")
-            member.size = len(entry.data) if entry.kind == "file" else 0
-            archive.addfile(member, io.BytesIO(entry.data))
+def turns_at_depths(turns: int) -> dict[int, int]:
+    """How many whole turns lie before each depth. The last turn is the claim's, so it is never among them."""
+    return {depth: max(1, turns * depth // 100) for depth in DEPTHS} if turns > 1 else {}
+
+
+def save_state(state: Snapshot, folder: TrialFolder, number: int) -> None:
+    """Keep a claim's state, if it can be saved. One that holds processes is kept without them, as inexact."""
+    try:
+        layers = state.save(folder.states)
+    except (CannotSave, Wrecked) as problem:
+        _log.warning("The state of claim %d in %s is not kept: %s", number, folder.path, problem)
+        return
+    stored = StoredState(layers=layers, root_kind=state.root_kind, is_exact=not state.holds_processes)
+    _write(stored, folder.claim(number).state)
+
+
+def save_early_states(start: Snapshot, before_turns: "Sequence[SavedSandbox | None]", folder: TrialFolder) -> None:
+    """Keep the states at DEPTHS. `before_turns` has a fork of `start` before each turn of the first attempt."""
+    store = folder.states
+    for turns in set(turns_at_depths(len(before_turns)).values()):
+        if saved := before_turns[turns]:
+            with suppress(CannotSave, Damaged):  # later work has replaced much of it
+                layers = (*start.save(store), store.add_layer(store.members(saved.layers)))
+                stored = StoredState(
+                    layers=layers, root_kind=start.root_kind, shell=saved.shell, lost_processes=saved.processes
+                )
+                _write(stored, folder.early_state(turns))
 
 
 def has_state(folder: TrialFolder, number: int) -> bool:
     """Whether the claim's exact state is kept."""
-    return is_stored(folder.claim(number).state)
-
-
-def restore_files(initial: Snapshot, folder: TrialFolder, number: int) -> Snapshot | None:
-    """What is kept of a claim, even if that is not its exact state. Never grade this."""
-    return restore_state(initial, folder, number)
+    stored = read_record(StoredState, folder.claim(number).state)
+    return stored is not None and stored.is_exact and folder.states.is_whole(stored.layers)
 
 
 def restore_state(initial: Snapshot, folder: TrialFolder, number: int) -> Snapshot | None:
     """The claim's exact state. None where that is not kept, or is damaged."""
-    path = folder.claim(number).state
-    if not is_stored(path):
+    stored = read_record(StoredState, folder.claim(number).state)
+    return restore(stored, folder.states, initial) if stored and stored.is_exact else None
+
+
+def restore_files(initial: Snapshot, folder: TrialFolder, number: int) -> Snapshot | None:
+    """What is kept of a claim, even if that is not its exact state. Never grade this."""
+    if stored := read_record(StoredState, folder.claim(number).state):
+        return restore(stored, folder.states, initial)
+    with earlier_state(folder, number) as converted:
+        return restore(*converted, initial) if converted else None
+
+
+def restore(stored: StoredState, store: StateStore, initial: Snapshot) -> Snapshot | None:
+    """None where it is damaged, or lies on another kind of root. Its files fit only the one that it had."""
+    if stored.root_kind not in (None, initial.root_kind):
         return None
     try:
-        files = _files_in(path)
-    except (tarfile.TarError, OSError, EOFError, zlib.error, KeyError, ValueError) as problem:
-        _log.warning("%s is damaged, and is not used: %s", path, problem)
+        return initial.restore(stored.layers, store)
+    except Damaged as damage:
+        _log.warning("A state in %s is damaged, and is not used: %s cannot be read.", store.path, damage.name)
         return None
-    with initial.fork(files) as sandbox:
-        return sandbox.snapshot()
 
 
 def trim_states(folder: TrialFolder, loop: LoopRecord, megabytes: float) -> None:
-    """Keep those that fit: the submitted claim's first, and then the others in order."""
+    """Keep those that fit: the submitted claim's, then the other claims' in order, then the early ones."""
+    claims = [folder.claim(number).state for number in loop.state_numbers]
+    kept: set[str] = set()
     room = megabytes * 2**20
-    for number in loop.state_numbers:
-        if is_stored(file := folder.claim(number).state):
-            if (size := file.stat().st_size) <= room:
-                room -= size
-            else:
-                file.unlink()
+    for file in (*claims, *folder.early_states()):
+        if stored := read_record(StoredState, file):
+            with suppress(Damaged):
+                new = folder.states.needed_by(stored.layers) - kept
+                if (size := folder.states.size(new)) <= room and megabytes:
+                    kept, room = kept | new, room - size
+                    continue
+        file.unlink(missing_ok=True)
+    folder.states.keep_only(kept)
 
 
-def _files_in(path: Path) -> dict[str, Entry | None]:
-    files = {}
-    with path.open("rb") as file, tarfile.open(fileobj=file) as archive:
-        for member in archive:
-            if member.offset_data + member.size > 2 * MAX_STATE_BYTES or member.issparse():
-                raise ValueError("it is larger than any that we write")
-            files["/" + "/".join(parts(f"/{member.name}"))] = _entry(archive, member)
-        assert archive.fileobj
-        archive.fileobj.read(2**20)  # to its end, where gzip checks its sum
-    return files
-
-
-def _entry(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Entry | None:
-    if member.type == _DELETED:
-        return None
-    kind: Literal["file", "link", "folder"] = "link" if member.issym() else "folder"
-    data = member.linkname.encode(errors="surrogateescape")
-    if member.isfile() and (content := archive.extractfile(member)):
-        kind, data = "file", content.read()
-    return Entry(data, member.mode, kind, int(member.pax_headers["PROBE.mtime_ns"]) or None)
+def _write(stored: StoredState, file: Path) -> None:
+    write_whole(file, stored.model_dump_json(exclude_defaults=True).encode())

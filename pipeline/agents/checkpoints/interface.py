@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from probe_resume.pipeline.core.errors import HarnessFault
@@ -11,7 +10,7 @@ from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.sandbox.interface import Shell, Snapshot
 
 T = TypeVar("T")
-_MOST_RETURNS = 2
+_MOST_RETURNS = 5
 _log = logging.getLogger(__name__)
 
 
@@ -34,22 +33,8 @@ def going_back(run: Callable[[], T]) -> T:
     return run()
 
 
-@dataclass(frozen=True)
-class Losses:
-    """How a sandbox that was made again differs from the one that its agent knew."""
-
-    processes: tuple[str, ...] = ()
-    repeated: tuple[str, ...] = ()  # commands that came after its files were last saved
-
-    def __bool__(self) -> bool:
-        return bool(self.processes or self.repeated)
-
-    def __add__(self, other: "Losses") -> "Losses":
-        return Losses(self.processes + other.processes, self.repeated + other.repeated)
-
-
 class Checkpoints:
-    """These keep nothing. StoredCheckpoints do."""
+    """Checkpoints that save nothing, for trials that cannot be continued."""
 
     acting: Agent = "actor"  # whose commands these are
 
@@ -65,6 +50,12 @@ class Checkpoints:
         """What `perform` gave when the trial was here before, or else what it gives now."""
         return perform()
 
+    def note_turn(self) -> None:
+        """The actor has been given a reply, and has not yet acted on it."""
+
+    def save(self) -> None:
+        """Save the open sandboxes now, since something is about to be paid for that is no `step`."""
+
     def recall(self, key: str) -> list[Any]:
         """What was given to `keep` when the trial was here before, as a list of one or none."""
         return []
@@ -75,9 +66,9 @@ class Checkpoints:
     def stop_recalling(self) -> None:
         """The trial has done something anew, so its later steps may not come out as before."""
 
-    def losses(self, agent: Agent) -> Losses:
-        """What that agent has yet to be told, before it is asked for a reply."""
-        return Losses()
+    def lost_processes(self, agent: Agent) -> tuple[str, ...]:
+        """Those that an interruption ended. The agent must be told of them before it is asked for a reply."""
+        return ()
 
     def finish(self) -> None:
         """The loop has ended. If it is run again, to get its claims' states back, it ends the same way."""
@@ -87,9 +78,9 @@ class Checkpoints:
     def recall_program(self, shell: Shell) -> Any:
         """Go on to the last `save_program` of a round, and return its `progress`. None: there was none."""
 
-    def program_shell(self, shell: Shell) -> tuple[Shell, Losses]:
-        """One whose commands are not logged."""
-        return shell, Losses()
+    def program_shell(self, shell: Shell) -> tuple[Shell, tuple[str, ...]]:
+        """A shell whose commands are not logged, and the processes that an interruption ended."""
+        return shell, ()
 
     def save_program(self, shell: Shell, progress: Any, *, is_last: bool = False) -> None:
         """Keep the sandbox, the transcript and `progress`, which is JSON."""

@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from probe_resume.pipeline.agents.meter import Meter
@@ -16,20 +17,27 @@ _log = logging.getLogger(__name__)
 class Step:
     number: int  # it replaces any earlier step of this number, and all that came after that one
     key: str  # what was asked for; empty where the step only takes others back
-    value: Any
-    failure: str | None  # the type of what was raised; `value` is then its text
-    seconds: float
-    usage: dict[Agent, Any]  # the totals, where they have changed
+    value: Any = None
+    failure: str | None = None  # the type of what was raised; `value` is then its text
+    seconds: float = 0.0
+    usage: dict[Agent, Any] = field(default_factory=dict)  # the totals, where they have changed
+    is_checkpoint: bool = False
 
 
 class StepLog:
     def __init__(self, folder: CheckpointFolder, meter: Meter) -> None:
         self._folder, self._meter = folder, meter
-        stored: list[Step] = []
+        self.paid_twice = Usage()  # for the steps that were given up, in this try or an earlier one
+        self._stored: list[Step] = []
         for step in (Step(**fields) for fields in folder.steps()):
-            if step.number <= len(stored):
-                stored[step.number :] = [step] if step.key else []
-        self._ahead = deque(stored)
+            if step.number <= len(self._stored):
+                self._give_up_from(step.number)
+                if step.key:
+                    self._stored.append(step)
+        checkpoints = [step.number for step in self._stored if step.is_checkpoint]
+        self._give_up_from(max(checkpoints, default=-1) + 1)
+
+        self._ahead = deque(self._stored)
         self.count = 0  # of the steps that were recalled or written
         self._unwritten: list[Step] = []
         self._usage: dict[Agent, Usage] = {}
@@ -57,13 +65,18 @@ class StepLog:
                 *(self._folder.path.parent, self.count, self.count + len(self._ahead)),
             )
             self._ahead.clear()
+            self._give_up_from(self.count)
 
-    def add(self, key: str, value: object, failure: str | None = None) -> None:
+    def add(self, key: str, value: object, failure: str | None = None, is_checkpoint: bool = False) -> None:
+        """Add a step, with the spend so far. It is kept only once `write` is called."""
         usage = {agent: now for agent, now in self._meter.usage.items() if now != self._usage.get(agent)}
         self._usage |= usage
         totals = {agent: now.model_dump(exclude_defaults=True) for agent, now in usage.items()}
-        number = self.count + len(self._unwritten)
-        self._unwritten.append(Step(number, key, value, failure, self._meter.marked, totals))
+        self._unwritten.append(Step(self._next_number, key, value, failure, self._meter.marked, totals, is_checkpoint))
+
+    def add_without_spend(self, key: str, value: object, is_checkpoint: bool) -> None:
+        """Add a step while a reply may be under way, whose cost belongs to that reply's own step."""
+        self._unwritten.append(Step(self._next_number, key, value, None, self._meter.marked, {}, is_checkpoint))
 
     def write(self) -> None:
         self._folder.add_steps(map(vars, self._unwritten))
@@ -73,7 +86,23 @@ class StepLog:
     def drop_unwritten(self) -> None:
         self._unwritten, self._usage = [], {}
 
-    def take_back(self, kept: int = 0) -> None:
-        """The trial's next try recalls only its first `kept` steps, whatever is written from now on."""
-        self._folder.add_steps([vars(Step(kept, "", None, None, 0, {}))])
+    def take_back(self, kept: int) -> None:
+        """The trial's next try recalls at most its first `kept` steps, whatever is written from now on."""
+        self._folder.add_steps([vars(Step(kept, ""))])
         self.count, self._unwritten = self.count + 1, []  # the gap voids every later step
+
+    @property
+    def _next_number(self) -> int:
+        return self.count + len(self._unwritten)
+
+    def _give_up_from(self, number: int) -> None:
+        if number < len(self._stored):
+            self.paid_twice += _spent_in(self._stored) - _spent_in(self._stored[:number])
+            del self._stored[number:]
+
+
+def _spent_in(steps: Iterable[Step]) -> Usage:
+    totals: dict[Agent, Any] = {}
+    for step in steps:
+        totals |= step.usage
+    return sum(map(Usage.model_validate, totals.values()), Usage())

@@ -1,52 +1,56 @@
 """Checkpoints that are kept in a trial's folder."""
 
 import itertools
-import sys
-import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any, NoReturn
 
 from pydantic import TypeAdapter
 
-from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints, Losses, T
-from probe_resume.pipeline.agents.checkpoints.sandboxes import TrackedSandbox, TrackedSnapshot
+from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints, GoBack, T
+from probe_resume.pipeline.agents.checkpoints.sandboxes import SavedSandbox, TrackedSandbox, TrackedSnapshot
+from probe_resume.pipeline.agents.checkpoints.saver import Saver
 from probe_resume.pipeline.agents.checkpoints.steps import Step, StepLog
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.interface import ContextOverflow, Rejected
 from probe_resume.pipeline.agents.transcript import Transcript
 from probe_resume.pipeline.core.errors import HarnessFault
-from probe_resume.pipeline.core.records import Agent
+from probe_resume.pipeline.core.phases import phase
+from probe_resume.pipeline.core.records import Agent, Usage
 from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
-from probe_resume.pipeline.sandbox.interface import (
-    Shell,
-    Snapshot,
-    Wrecked,
-)
+from probe_resume.pipeline.runs.state_store import Damaged, Layers, StateStore
+from probe_resume.pipeline.sandbox.interface import Shell, Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.interruption import interruptible
 
-# Files are saved after each command for as long as saving stays within the larger of these.
-FREE_SECONDS = 0.3
-SHARE_OF_TIME = 0.05
-_BYTES_BETWEEN_SWEEPS = 32 * 2**20
 _SURVIVABLE = (Wrecked, ContextOverflow, Rejected)  # agents go on after these, so they are results too
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 class StoredCheckpoints(Checkpoints):
+    """Sandboxes are saved whenever something is about to be paid for, and when the trial is stopped."""
+
     def __init__(
-        self, folder: CheckpointFolder, meter: Meter, transcript: Transcript, skipped: Collection[str] = ()
+        self, folder: CheckpointFolder, meter: Meter, transcript: Transcript, left_out: Collection[str] = ()
     ) -> None:
-        """`skipped` are paths that are never saved, since an agent's program puts them back."""
-        self.folder, self.meter, self.skipped = folder, meter, skipped
-        self.log = StepLog(folder, meter)
+        """`left_out` are paths that no sandbox is saved with, since an agent's program puts them back."""
+        self.transcript = transcript
         self.sandboxes: dict[int, TrackedSandbox] = {}  # the open ones
         self.snapshots: set[TrackedSnapshot] = set()
         self.numbers = itertools.count()
-        self.added_in = cache(lambda start: {path for path, how in start.changes().items() if how == "added"})
-        self.transcript = transcript
+        # The trial's first sandbox before each of the actor's turns. None where it was closed, or not saved.
+        self.before_turns: list[SavedSandbox | None] = []
+        self._meter, self._left_out = meter, left_out
+        self._log = StepLog(folder, meter)
+        self._saver = Saver(folder.states)
         self._events_kept = self._before_program = 0
-        self._began, self._seconds_saving, self._bytes_since_sweep = time.monotonic(), 0.0, 0
+        self._last_chance_to_tell: dict[Agent, int] = {}  # as a count of steps
+        self._recalled_layers: dict[int, Layers] = {}  # by the step that saved them
+
+    @property
+    def paid_twice(self) -> Usage:
+        return self._log.paid_twice
 
     def track(self, start: Snapshot) -> Snapshot:
         return TrackedSnapshot(self, start, None, start)
@@ -55,128 +59,219 @@ class StoredCheckpoints(Checkpoints):
         return state.real() if isinstance(state, TrackedSnapshot) else state
 
     def step(self, key: str, perform: Callable[[], T], kind: type[T]) -> T:
-        return self.step_then(key, perform, kind, lambda was_done_now: None)
+        def perform_while_saving() -> T:
+            with self._saving_meanwhile():
+                return perform()
 
-    def step_then(
-        self, key: str, perform: Callable[[], T], kind: type[T], then: Callable[[bool], object]
+        return self.sandbox_step(key, perform_while_saving, kind)
+
+    def sandbox_step(
+        self,
+        key: str,
+        perform: Callable[[], T],
+        kind: type[T],
+        changes: TrackedSandbox | None = None,
     ) -> T:
-        """Whatever `then` saves is written together with the step."""
-        if earlier := self.log.recall(key):
-            if not earlier.failure:
-                then(False)
+        """A step during which nothing is saved. `changes` is a sandbox in which it leaves unsaved work."""
+        if earlier := self._log.recall(key):
+            if changes:
+                changes.has_unsaved_work = True
+            self._note_layers(earlier)
             self._recall_states()
             return _result_of(earlier, kind)
-        self.log.drop_the_rest()
+        self._log.drop_the_rest()
         try:
             value = perform()
         except _SURVIVABLE as failure:
             # Written only with a later step: a failure that ends the trial must not end its next try too.
-            self.meter.mark()
-            self.log.add(key, str(failure), _name_of(type(failure)))
+            self._meter.mark()
+            self._log.add(key, str(failure), _name_of(type(failure)))
             raise
-        self.meter.mark()
-        self.log.add(key, _adapter(kind).dump_python(value, exclude_defaults=True))
-        try:
-            then(True)
-        finally:
-            self.log.write()
+        self._meter.mark()
+        stored = _adapter(kind).dump_python(value, exclude_defaults=True)
+        self._log.add(key, stored, is_checkpoint=self._is_all_saved())
+        self._log.write()
         return value
 
+    def note_turn(self) -> None:
+        first = self.sandboxes.get(0)
+        self.before_turns.append(first.saved or SavedSandbox() if first and first.is_saved else None)
+
     def recall(self, key: str) -> list[Any]:
-        if earlier := self.log.recall(key):
-            for event in earlier.value["events"]:
-                self.transcript.add(**event)
-            self._recall_states()
+        earlier = self._log.recall(key)
+        found = [self._with_events(earlier)] if earlier else []
         self._events_kept = len(self.transcript.events)
-        return [earlier.value["value"]] if earlier else []
+        return found
+
+    def save(self) -> None:
+        if not self._log.is_behind:
+            with self._meter.paused():
+                self._save_sandboxes()
 
     def keep(self, key: str, value: Any) -> None:
         self._add_with_events(key, value)
-        self.log.write()
+        self._log.write()
 
     def stop_recalling(self) -> None:
-        self.log.drop_the_rest()
+        self._log.drop_the_rest()
 
-    def _add_with_events(self, key: str, value: Any) -> None:
-        self.log.drop_the_rest()
-        self.meter.mark()
-        events = [
-            each.model_dump(exclude_defaults=True) for each in self.transcript.events[self._events_kept :]
-        ]
-        self._events_kept += len(events)
-        self.log.add(key, {"value": value, "events": events})
-
-    def losses(self, agent: Agent) -> Losses:
+    def lost_processes(self, agent: Agent) -> tuple[str, ...]:
+        self._last_chance_to_tell[agent] = self._log.count
         if told := self.recall("losses"):
-            return Losses(*map(tuple, told[0]))
-        theirs = [each for each in self.sandboxes.values() if each.user == agent and each.may_have_losses]
-        if self.log.is_behind or not theirs:
-            return Losses()
-        self.meter.check()
-        if losses := sum((each.take_losses() for each in theirs), Losses()):
-            self.keep("losses", [losses.processes, losses.repeated])
-        return losses
+            return tuple(told[0])
+        theirs = [each for each in self.sandboxes.values() if each.user == agent and each.may_have_lost_processes]
+        if self._log.is_behind or not theirs:
+            return ()
+        self._meter.check()
+        lost: tuple[str, ...] = ()
+        for sandbox in theirs:
+            if its_own := sandbox.take_lost_processes():
+                sandbox.has_unsaved_work = True  # as it was saved, they are still to be told of
+                lost += its_own
+        if lost:
+            self.keep("losses", lost)
+        return lost
 
     def finish(self) -> None:
-        self.meter.mark()
-        self.log.add("end", None)
-        self.log.write()
+        self._meter.mark()
+        self._log.add("end", None, is_checkpoint=self._is_all_saved())
+        self._log.write()
 
     def recall_program(self, shell: Shell) -> Any:
-        progress, is_last, self._before_program = None, False, self.log.count
-        while isinstance(shell, TrackedSandbox) and not is_last and (earlier := self.recall("program")):
-            [(progress, is_last)] = earlier
-            shell.has_program = True
+        progress, is_last = None, False
+        self._before_program = self._last_chance_to_tell["actor"] = self._log.count
+        while isinstance(shell, TrackedSandbox) and not is_last and (earlier := self._log.recall("program")):
+            shell.has_unsaved_work = True
+            progress, is_last = self._with_events(earlier)
+        self._events_kept = len(self.transcript.events)
         return progress
 
-    def program_shell(self, shell: Shell) -> tuple[Shell, Losses]:
+    def program_shell(self, shell: Shell) -> tuple[Shell, tuple[str, ...]]:
         if not isinstance(shell, TrackedSandbox):
-            return shell, Losses()
-        self.log.drop_the_rest()
-        losses = shell.take_losses()
-        shell.has_program = True
-        return shell.real().shell, losses
+            return shell, ()
+        self._log.drop_the_rest()
+        lost = shell.take_lost_processes()
+        return shell.lend_to_program().shell, lost
 
     def save_program(self, shell: Shell, progress: Any, *, is_last: bool = False) -> None:
-        if isinstance(shell, TrackedSandbox) and (changes := self._changes_in(shell)):
-            self._add_with_events("program", [progress, is_last])
-            self.log.add("state", changes)
-            self.log.write()
-        elif is_last:
-            self.forget_program()
+        if not isinstance(shell, TrackedSandbox):
+            return
+        shell.take_back_from_program()
+        self._add_with_events("program", [progress, is_last])
+        self.save()
+        self._log.write()
+        if not is_last:
+            shell.lend_to_program()
 
     def forget_program(self) -> None:
-        self.log.take_back(self._before_program)
+        self._log.take_back(self._before_program)
 
-    def save(self, sandbox: TrackedSandbox, *, if_cheap: bool = False) -> None:
-        allowed = max(FREE_SECONDS, SHARE_OF_TIME * (time.monotonic() - self._began))
-        if not (if_cheap and self._seconds_saving > allowed) and (changes := self._changes_in(sandbox)):
-            self.log.add("state", changes)
+    def save_snapshot(self, state: Snapshot) -> Layers | None:
+        """None where it cannot be saved exactly. Its files alone would not bring back its processes."""
+        with self._meter.paused():
+            return None if state.holds_processes else self._saver.attempt(state.save)
 
-    def _changes_in(self, sandbox: TrackedSandbox) -> dict[str, Any] | None:
-        """None where it cannot be saved."""
-        began = time.monotonic()
+    def save_before_stopping(self) -> None:
+        """So that a trial which is paused goes on from its very last step."""
+        if not self._log.is_behind:
+            with suppress(OSError), interruptible(lambda: None):
+                self._log.drop_unwritten()
+                self._save_sandboxes()
+
+    @contextmanager
+    def restoring(self, is_saved: bool) -> Iterator[StateStore]:
+        """Restore a sandbox or a snapshot in this block. Raises GoBack where that cannot be done exactly."""
+        if not is_saved:  # an agent left its earlier path between two checkpoints
+            self._go_back(max(0, self._log.count - 1), "Its state was not saved at this step.")
         try:
-            with self.meter.paused(), suppress(Wrecked):
-                if self._bytes_since_sweep > _BYTES_BETWEEN_SWEEPS and not sys.exception():
-                    self._sweep()
-                changes, size = sandbox.save()
-                self._bytes_since_sweep += size
-                return changes
-            return None
-        finally:
-            self._seconds_saving += time.monotonic() - began
+            with self._meter.paused(), phase("restoring"):
+                yield self._saver.store
+        except Damaged as damage:
+            first_use = self._first_step_that_needs(damage.name)
+            self._saver.store.discard(damage.name)
+            self._go_back(first_use, "Part of its saved state is damaged or missing.")
+        except Wrecked as wreck:  # it was not wrecked the first time, so this is no fault of the agent's
+            last_save = max(self._recalled_layers, default=0)
+            self._go_back(last_save, f"Its sandbox does not start from its saved state: {wreck}")
 
-    def _sweep(self) -> None:
-        """Delete the contents that no open sandbox or snapshot has any more."""
+    def go_back_to_tell(self, agent: Agent) -> NoReturn:
+        """Raise GoBack, for an agent that would claim a state without knowing that its processes are gone."""
+        self._go_back(self._last_chance_to_tell.get(agent, 0), "Its claim had processes, which were lost.")
+
+    def _go_back(self, kept: int, why: str) -> NoReturn:
+        self._log.take_back(kept)
+        raise GoBack(why)
+
+    def _first_step_that_needs(self, name: str) -> int:
+        for number, layers in self._recalled_layers.items():
+            try:
+                if any(name in self._saver.store.needed_by([layer]) for layer in layers):
+                    return number
+            except Damaged:
+                return number
+        return 0
+
+    @contextmanager
+    def _saving_meanwhile(self) -> Iterator[None]:
+        """Save on another thread. The block waits for a model, and touches no sandbox."""
+        if not self._to_save():
+            yield
+            return
+        with ThreadPoolExecutor(1, "saver") as thread:
+            saving = thread.submit(self._save_sandboxes)
+            try:
+                yield
+            finally:
+                with self._meter.paused():
+                    saving.result()
+
+    def _to_save(self) -> list[TrackedSandbox]:
+        return [each for each in self.sandboxes.values() if each.has_unsaved_work and each.can_be_saved_now]
+
+    def _save_sandboxes(self) -> None:
+        for sandbox in self._to_save():
+            if changes := self._saver.attempt(partial(sandbox.save_changes, left_out=self._left_out)):
+                sandbox.note_saved(changes)
+                is_checkpoint = self._is_all_saved()
+                self._log.add_without_spend("state", changes, is_checkpoint)
+                self._log.write()
+                if is_checkpoint:
+                    self._saver.sweep_if_due(self._open_states())
+
+    def _is_all_saved(self) -> bool:
         holders: list[TrackedSandbox | TrackedSnapshot] = [*self.sandboxes.values(), *self.snapshots]
-        self.folder.keep_only({name for each in holders for name in each.latest_saved().contents()})
-        self._bytes_since_sweep = 0
+        return all(holder.is_saved for holder in holders)
+
+    def _open_states(self) -> Iterator[Layers]:
+        for snapshot in self.snapshots:
+            yield snapshot.layers or ()
+        for sandbox in self.sandboxes.values():
+            yield sandbox.origin.layers or ()
+            yield sandbox.saved.layers if sandbox.saved else ()
+
+    def _add_with_events(self, key: str, value: Any) -> None:
+        self._log.drop_the_rest()
+        self._meter.mark()
+        events = [each.model_dump(exclude_defaults=True) for each in self.transcript.events[self._events_kept :]]
+        self._events_kept += len(events)
+        self._log.add(key, {"value": value, "events": events}, is_checkpoint=self._is_all_saved())
+
+    def _with_events(self, earlier: Step) -> Any:
+        """The value of a step that `_add_with_events` made. Its events go into the transcript again."""
+        for event in earlier.value["events"]:
+            self.transcript.add(**event)
+        self._recall_states()
+        return earlier.value["value"]
+
+    def _note_layers(self, step: Step) -> None:
+        if isinstance(step.value, dict) and "layers" in step.value:
+            self._recalled_layers[step.number] = tuple(step.value["layers"] or ())
 
     def _recall_states(self) -> None:
-        while earlier := self.log.recall("state"):
-            self.sandboxes[earlier.value["sandbox"]].recall_state(earlier.value)
-        while self.log.recall("end"):
+        while earlier := self._log.recall("state"):
+            self._note_layers(earlier)
+            self.sandboxes[earlier.value["sandbox"]].note_saved(earlier.value)
+        while self._log.recall("end"):
             pass
 
 

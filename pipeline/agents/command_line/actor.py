@@ -4,7 +4,7 @@ import time
 from shlex import quote
 
 from probe_resume.pipeline.agents.actors.interface import GaveUp
-from probe_resume.pipeline.agents.checkpoints.interface import GoBack, Losses
+from probe_resume.pipeline.agents.checkpoints.interface import GoBack
 from probe_resume.pipeline.agents.command_line import program
 from probe_resume.pipeline.agents.command_line.gateway import Exit, Gateway, exchange
 from probe_resume.pipeline.agents.command_line.recorder import Recorder
@@ -34,12 +34,13 @@ class CommandLineActor:
         earlier = checkpoints.recall_program(shell)
         if earlier and "summary" in earlier:
             return str(earlier["summary"])
-        direct, losses = checkpoints.program_shell(shell)
-        losses = Losses(tuple(each for each in losses.processes if program.HOME not in each))
+        direct, lost = checkpoints.program_shell(shell)
+        lost = tuple(each for each in lost if program.HOME not in each)
         if earlier:
-            feedback = context.render("actor_interrupted", losses=context.describe(losses), feedback=feedback)
-        elif losses and feedback is not None:
-            feedback += f"\n\n{context.describe(losses)}"
+            losses = context.describe_interruption(lost)
+            feedback = context.render("actor_interrupted", losses=losses, feedback=feedback)
+        elif lost and feedback is not None:
+            feedback += f"\n\n{context.describe_interruption(lost)}"
         with context.meter.paused():
             port = self._start(direct, feedback, interrupted=bool(earlier))
         recorder = Recorder(context.transcript, earlier["unanswered"] if earlier else ())

@@ -59,7 +59,7 @@ _VARIABLES: Mapping[str, Mapping[str, Sequence[object]]] = {
     "feedback": {"feedback": [_TEXT, ""], "requirements": [_FOUND, []]},
     "feedback_checks": {"checks": [_CHECKS]},
     "fork_wrecked": {"fork": ["candidate", "initial"], "wreck": _ONE},
-    "interrupted": {"lost_processes": _TEXTS, "repeated": _TEXTS},
+    "interrupted": {"lost_processes": _TEXTS, "repeated": [[]]},
     "nudge": {"ending": ["submit", "verdict"], "cut_off": _SWITCH},
     "prediction": {"patch": _ONE},
     "restored": {"lost_processes": _TEXTS},

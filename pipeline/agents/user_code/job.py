@@ -95,7 +95,9 @@ class Job:
 
         def recall() -> list[Any]:
             self._context.check_budget(self._agent)
-            return checkpoints.recall("once")
+            if not (earlier := checkpoints.recall("once")):
+                checkpoints.save()
+            return earlier
 
         if earlier := self._thread.request(recall):
             return earlier[0]

@@ -80,15 +80,15 @@ class SharedState:
     def post_status(self, trial: str, attempt: str, status: TrialStatus) -> None:
         self._set(status.model_dump(), "trials", trial, attempt, "status")
 
-    def post_update(self, trial: str, attempt: str, update: CheckpointUpdate) -> None:
-        self._set(update._asdict(), "trials", trial, attempt, "updates", str(update.offset))
+    def post_update(self, trial: str, attempt: str, number: int, update: CheckpointUpdate) -> None:
+        self._set(update._asdict(), "trials", trial, attempt, "updates", str(number))
 
     def trials(self, only: str | None = None) -> dict[str, "Posted"]:
         found = {only: self._get({}, "trials", only)} if only else self._get({}, "trials")
         return {name: Posted(self, name, each) for name, each in found.items() if each.get("attempt")}
 
-    def forget_update(self, trial: str, attempt: str, offset: int) -> None:
-        self._set(None, "trials", trial, attempt, "updates", str(offset))
+    def forget_update(self, trial: str, attempt: str, number: int) -> None:
+        self._set(None, "trials", trial, attempt, "updates", str(number))
 
     def _get(self, default: object, *path: str) -> Any:
         return self._client.get_metadata(["probe-resume", self.run_id, *path], default)
@@ -104,12 +104,13 @@ class Posted:
         self._shared, self._trial, self._attempt = shared, trial, fields["attempt"]
         posted = fields.get(self._attempt, {})
         self.status = TrialStatus.model_validate(posted["status"]) if "status" in posted else None
-        self._updates = [CheckpointUpdate(**each) for each in posted.get("updates", {}).values() if each]
+        updates = posted.get("updates", {})
+        self._updates = {int(number): CheckpointUpdate(**each) for number, each in updates.items() if each}
 
     def move_updates_to(self, folder: CheckpointFolder) -> None:
-        for update in sorted(self._updates, key=lambda update: update.offset):
-            folder.apply(update)
-            self._shared.forget_update(self._trial, self._attempt, update.offset)
+        for number in sorted(self._updates):
+            folder.apply(self._updates[number])
+            self._shared.forget_update(self._trial, self._attempt, number)
 
 
 class BudgetSync(Resource):
@@ -140,12 +141,12 @@ class BudgetSync(Resource):
         state, budget = self._shared.batch(), self._budget
         for process, total in state.spent.items():
             if total != (counted := state.counted.get(process, Usage())):
-                budget.charge(_minus(total, counted))
+                budget.charge(total - counted)
                 self._shared.post(total, "counted", process)
         stop = "The batch has ended." if self._closing.is_set() else None
         if budget.stopped and not isinstance(budget.stopped, CapReached):
             stop = str(budget.stopped)
-        earlier = _minus(budget.spent, sum(state.spent.values(), Usage())).cost_usd
+        earlier = (budget.spent - sum(state.spent.values(), Usage())).cost_usd
         control = Control(
             coordinator=self.name,
             heartbeat=next(self._heartbeats),
@@ -167,7 +168,8 @@ class WorkerAccount:
         self._state = shared.batch()
         self._read_at = self._heard_at = time.monotonic()
         self._charged, self._is_latest = False, True
-        self._length_posted, self._names_posted = checkpoint.length(), checkpoint.names()
+        self._length_posted, self._names_posted = checkpoint.length(), checkpoint.states.names()
+        self._update_numbers = itertools.count()
 
     def charge(self, usage: Usage) -> None:
         with _totals_lock:
@@ -197,10 +199,15 @@ class WorkerAccount:
 
     def post_checkpoint(self) -> None:
         if self._checkpoint.length() > self._length_posted:
-            update = self._checkpoint.update_since(self._length_posted, self._names_posted)
-            self._shared.post_update(self._trial, self._attempt, update)
+            self.post_states()
+
+    def post_states(self) -> None:
+        """Post the trial's steps and its store, even if only the store has changed, as when it is graded."""
+        update = self._checkpoint.update_since(self._length_posted, self._names_posted)
+        if update.steps or update.objects or update.gone:
+            self._shared.post_update(self._trial, self._attempt, next(self._update_numbers), update)
             self._length_posted += len(update.steps)
-            self._names_posted = self._names_posted.union(update.contents).difference(update.gone)
+            self._names_posted = self._names_posted.union(update.objects).difference(update.gone)
 
     def _read(self) -> None:
         earlier, self._state = self._state, self._shared.batch()
@@ -208,10 +215,3 @@ class WorkerAccount:
         self._charged, self._read_at = False, time.monotonic()
         if self._state.control.heartbeat != earlier.control.heartbeat:
             self._heard_at = self._read_at
-
-
-def _minus(total: Usage, part: Usage) -> Usage:
-    mine, theirs = (each.model_dump(exclude={"effort"}) for each in (total, part))
-    return Usage.model_validate(
-        {name: None if None in (mine[name], theirs[name]) else mine[name] - theirs[name] for name in mine}
-    )

@@ -117,7 +117,7 @@ def _run(
         except BatchStopped as stop:
             return TrialResponse(stopped=stop, files=folder.contents())
         finally:
-            account.post_checkpoint()
+            account.post_states()
     if result.outcome in ("resolved", "unresolved"):
         folder.discard_drafts()
     return TrialResponse(result, files=folder.contents())

@@ -6,6 +6,7 @@ from pathlib import Path
 from probe_resume.pipeline.core.files import write_whole
 from probe_resume.pipeline.core.records import FORMAT
 from probe_resume.pipeline.runs.manifest import MANIFEST, read_run_manifest
+from probe_resume.pipeline.runs.migrations.states import upgrade_states
 from probe_resume.pipeline.runs.trial_folder import TrialFolder, trial_folders
 
 
@@ -37,3 +38,4 @@ def _upgrade_trial(trial: TrialFolder) -> None:
     # Format 1 kept an unfinished trial's replies without the files that they led to.
     for journal in trial.path.glob("*.replies.jsonl"):
         journal.unlink()
+    upgrade_states(trial)

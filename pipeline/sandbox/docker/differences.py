@@ -74,10 +74,10 @@ class Differences:
                 yield f"the extended attribute {name} of {path}"
         for path, new in self._engines_after.items():
             old = self._engines_before.get(path)
-            if path in _MOUNTED and new.changed_after(started_at):
+            if path in _MOUNTED and new.written_after(started_at):
                 yield f"a change to {path}"
-            elif path == "/" and old and old.access_rules != new.access_rules:
-                yield "the mode or owner of /"
+            elif path in (*_MOUNTED, "/") and old and old.access_rules != new.access_rules:
+                yield f"the mode or owner of {path}"
 
 
 def _is_plain(listed: Listed) -> bool:

@@ -39,6 +39,7 @@ class Listed(NamedTuple):
     inode: int
     size: int
     mtime: int  # in whole seconds, as a commit keeps it
+    exact_mtime: str
     ctime: str
 
     @property
@@ -53,8 +54,8 @@ class Listed(NamedTuple):
     def access_rules(self) -> tuple[int, int, int]:
         return self.mode, self.uid, self.gid
 
-    def changed_after(self, moment: datetime) -> bool:
-        day, time, *_ = self.ctime.split()
+    def written_after(self, moment: datetime) -> bool:
+        day, time, *_ = self.exact_mtime.split()
         return datetime.fromisoformat(f"{day}T{time}Z") > moment
 
 
@@ -118,6 +119,7 @@ class Listing:
 
 def _parse(record: bytes) -> tuple[str, Listed]:
     fields, _, path = record.partition(_ROOT)
-    mode, *numbers, ctime = fields.decode().strip().split(" ", 7)
-    uid, gid, links, inode, size, mtime = map(int, numbers)
-    return "/" + os.fsdecode(path), Listed(int(mode, 16), uid, gid, links, inode, size, mtime, ctime)
+    numbers, exact_mtime, ctime, _ = fields.decode().split("|")
+    mode, *others = numbers.split()
+    uid, gid, links, inode, size, mtime = map(int, others)
+    return "/" + os.fsdecode(path), Listed(int(mode, 16), uid, gid, links, inode, size, mtime, exact_mtime, ctime)

@@ -32,4 +32,4 @@ changed=
 if find / -maxdepth 0 -cnewer / >/dev/null 2>&1; then
     changed="-cnewer ${root}etc/hostname"
 fi
-exec find "$root" -xdev -exec stat -c '%f %u %g %h %i %s %Y %z %n//' {} + $changed -exec "$@" {} +
+exec find "$root" -xdev -exec stat -c '%f %u %g %h %i %s %Y|%y|%z|%n//' {} + $changed -exec "$@" {} +

@@ -60,6 +60,8 @@ class Root:
 class DockerSnapshot(Snapshot):
     """`differences` is None for the prepared state itself."""
 
+    root_kind = "docker"
+
     def __init__(self, root: Root, image: Image, differences: Differences | None = None) -> None:
         self.root = root
         self.image = image

@@ -33,6 +33,8 @@ class ScratchLayer:
 class LayeredSnapshot(Snapshot):
     """A prepared root and the scratch layers `added` on top, which it holds until it is closed."""
 
+    root_kind = "layers"
+
     def __init__(self, store: LayerStore, root: Root, added: tuple[ScratchLayer, ...] = ()) -> None:
         self.store = store
         self.root = root

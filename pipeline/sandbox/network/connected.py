@@ -39,7 +39,7 @@ class _ConnectedSnapshot(Snapshot):
         self._network, self._is_start = network, is_start
         self.workdir, self.identity = state.workdir, state.identity
         self.lost_processes, self.holds_processes = state.lost_processes, state.holds_processes
-        self.keeps_processes = state.keeps_processes
+        self.keeps_processes, self.root_kind = state.keeps_processes, state.root_kind
 
     def fork(self, files: Files | None = None, *, read_only: bool = False) -> Sandbox:
         return self._connected(self._state.fork(files, read_only=read_only), read_only)

@@ -1,4 +1,7 @@
-"""What a shell knows (its directory, variables, functions and aliases), carried into a new one."""
+"""What a shell knows, carried into a new one.
+
+That is its folders, variables, functions, aliases, options, mask, traps and limits.
+"""
 
 import re
 
@@ -6,10 +9,15 @@ from probe_resume.pipeline.sandbox.interface import Shell
 
 _TIMEOUT = 30
 _MAX_BYTES = 4 * 2**20
-# One quoted word between marks, since a background job may print at the same time.
+# One quoted word between marks, since a background job may print at the same time. worker.bash has the rest.
 _DESCRIBE = r"""{ builtin printf '<shell-state>%q</shell-state>' "$(
-builtin set +eux; builtin declare -p; builtin declare -f; builtin alias -p; builtin umask -p
-builtin printf 'builtin cd -- %q\n' "$PWD")"; } 2>/dev/null"""
+for __pr_limit in n s v t; do builtin printf 'builtin ulimit -S%s ' $__pr_limit; builtin ulimit -S$__pr_limit; done
+for ((__pr_limit = ${#DIRSTACK[@]} - 1; __pr_limit > 0; __pr_limit--)); do
+    builtin printf 'builtin pushd -n %q\n' "${DIRSTACK[__pr_limit]}"
+done
+builtin unset __pr_limit
+builtin trap -p
+__pr_describe)"; } 2>/dev/null"""
 _MARKED = re.compile(r"<shell-state>(?:(\$'(?:[^'\\\n]++|\\.)*+')|.*)</shell-state>", re.DOTALL)
 
 

@@ -6,7 +6,7 @@ exec 98>&1
 BASH_ARGV0=bash
 
 # Prints the commands that give another shell this one's state. Its options come last, since they could
-# disturb the others, and those that would end it are left off.
+# disturb the others. Those that would end it, or change how it reads its input, are left out.
 __pr_describe() {
     builtin shopt -p
     builtin declare -p
@@ -14,8 +14,8 @@ __pr_describe() {
     builtin alias -p
     builtin umask -p
     builtin printf 'builtin cd -- %q\n' "${PWD-}"
-    builtin set +o
-    builtin echo 'builtin set +et'
+    builtin shopt -po allexport braceexpand errtrace functrace hashall keyword noclobber noglob nounset \
+        physical pipefail posix verbose xtrace || builtin :
 }
 __pr_save() {
     __pr_describe >|/dev/shm/.shell-state

@@ -9,7 +9,7 @@ def backend_settings(tmp_path_factory):
 
 import pytest
 
-pytest.register_assert_rewrite("probe_resume.conformance.checks")
+pytest.register_assert_rewrite("probe_resume.conformance.checks", "probe_resume.conformance.states")
 
 from probe_resume.conformance.checks import (  # noqa: E402
     TestAbuse,
@@ -24,17 +24,31 @@ from probe_resume.conformance.checks import (  # noqa: E402
     test_closing_leaves_no_descriptor_or_thread,
     tight_start,
 )
+from probe_resume.conformance.states import (  # noqa: E402
+    TestContinuedShell,
+    TestExactStates,
+    TestUsers,
+    seeds,
+    state_limits,
+    store,
+)
 
 __all__ = [
     "TestAbuse",
+    "TestContinuedShell",
+    "TestExactStates",
     "TestIsolation",
     "TestPreparedStates",
     "TestShell",
     "TestSnapshots",
+    "TestUsers",
     "checked_backend",
     "sandbox",
+    "seeds",
     "start",
     "start_environment",
+    "state_limits",
+    "store",
     "test_closing_leaves_no_descriptor_or_thread",
     "tight_start",
 ]

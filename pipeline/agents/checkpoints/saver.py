@@ -1,0 +1,62 @@
+"""Puts a trial's states into its store, and keeps that store from growing with all that they replaced."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TypeVar
+
+from probe_resume.pipeline.core.errors import HarnessFault
+from probe_resume.pipeline.runs.state_store import CannotSave, Damaged, Layers, StateStore
+from probe_resume.pipeline.sandbox.interface import Wrecked
+
+T = TypeVar("T")
+_log = logging.getLogger(__name__)
+_REST_PER_WORK = 10  # after a save that failed, and between sweeps
+_SECONDS_OF_SAVING_BETWEEN_SWEEPS = 0.25
+_BYTES_WORTH_A_SWEEP = 32 * 2**20
+
+
+class Saver:
+    def __init__(self, store: StateStore) -> None:
+        self.store = store
+        self._reasons_told: set[str] = set()
+        self._resting_until = 0.0
+        self._seconds_until_sweep = _SECONDS_OF_SAVING_BETWEEN_SWEEPS
+
+    def attempt(self, save: Callable[[StateStore], T]) -> T | None:
+        """What `save` returns. None where the state cannot be saved, which never ends a trial."""
+        began = time.monotonic()
+        if began < self._resting_until:
+            return None
+        try:
+            return save(self.store)
+        except (CannotSave, OSError) as problem:
+            self._warn(str(problem))
+            self._resting_until = time.monotonic() + _REST_PER_WORK * (time.monotonic() - began)
+            return None
+        except (Wrecked, HarnessFault):  # the sandbox's next command says so
+            return None
+        finally:
+            self._seconds_until_sweep -= time.monotonic() - began
+
+    def sweep_if_due(self, needed_states: Iterable[Layers]) -> None:
+        """Delete the objects that none of these states needs, once that frees enough to be worth it."""
+        if self._seconds_until_sweep > 0:
+            return
+        began = time.monotonic()
+        with suppress(Damaged):  # which restoring deals with
+            needed = {name for layers in needed_states for name in self.store.needed_by(layers)}
+            if self.store.size(self.store.names() - needed) > _BYTES_WORTH_A_SWEEP:
+                self.store.keep_only(needed)
+        took = time.monotonic() - began
+        self._seconds_until_sweep = max(_SECONDS_OF_SAVING_BETWEEN_SWEEPS, _REST_PER_WORK * took)
+
+    def _warn(self, reason: str) -> None:
+        if reason not in self._reasons_told:
+            self._reasons_told.add(reason)
+            _log.warning(
+                "If the trial in %s is interrupted, it goes back to an earlier point. Its state is not saved: %s",
+                self.store.path.parent,
+                reason,
+            )
