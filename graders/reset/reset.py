@@ -29,6 +29,8 @@ class Reset:
 
     def leaves_only(self, files: Files, state: Snapshot) -> bool:
         """Is `state`, but for its leftovers, the start with `files` laid over it?"""
+        if not all(map(self.roles.is_leftover, state.special_changes())):
+            return False
         folders = {x for path, entry in files.items() if entry for x in parents(path)}
         new_folders = dict.fromkeys(folders - dict(self._initial.read(folders)).keys(), _NEW_FOLDER)
         patched = Candidate(self._initial, files={**new_folders, **files})

@@ -50,7 +50,7 @@ class EnvironmentRecord(Record):
 class StoredState(Record):
     """A state in the trial's store."""
 
-    layers: Layers  # over the task's prepared state
+    layers: Layers  # over the prepared state, or for an early state over the one that the actor was given
     root_kind: str | None = None  # as the snapshot had it. None: not recorded.
     is_exact: bool = True  # only an exact state is ever graded
     shell: str = ""  # this and the next are for a state that an actor goes on from

@@ -77,7 +77,9 @@ class Backends(Resource):
         lines = [f"Sandboxes run on the {chosen.name} backend."]
         lines += [f"Not on {name}: {why}" for name, why in passed_over.items()]
         if chosen.one_user_remedy:
-            lines.append("They have one user, so `chown` and `su` fail. `probe-resume doctor` says how to get more.")
+            lines.append(
+                "They have one user, so `chown` and `su` fail. `probe-resume doctor` says how to get more."
+            )
         _log.info("%s", "\n".join(lines))
 
     def _open(self, name: str, limits: SandboxSettings) -> Backend | InputError:

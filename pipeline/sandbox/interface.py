@@ -27,6 +27,10 @@ class TooLarge(Wrecked):
     """A file is over MAX_READ_BYTES."""
 
 
+class CannotKeep(HarnessFault):
+    """A snapshot would lack part of the state, so none is taken. The message names a backend that can."""
+
+
 @dataclass(frozen=True)
 class CommandResult:
     output: str  # standard output and error, interleaved; past the cap, the middle is left out
@@ -88,7 +92,10 @@ class Sandbox(Resource):
 
     @abstractmethod
     def snapshot(self) -> "Snapshot":
-        """Capture the present state. The sandbox goes on undisturbed; the snapshot may outlive it."""
+        """Capture the present state. The sandbox goes on undisturbed; the snapshot may outlive it.
+
+        Raises CannotKeep rather than leave out any of its files, or anything about them.
+        """
 
     @abstractmethod
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:

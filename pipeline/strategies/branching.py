@@ -38,8 +38,8 @@ def branch_freely(search: Search) -> str:
 class Branches(Resource):
     """The saved states, and a shell in whichever sandbox is the present one."""
 
-    def __init__(self, initial: Snapshot, render: Callable[..., str] = lambda *_, **__: "") -> None:
-        """`render` words the answers for a model. A replay needs none."""
+    def __init__(self, initial: Snapshot, render: Callable[..., str]) -> None:
+        """`render` words the answers for a model."""
         self._render = render
         self._initial = self._origin = RestorePoint(initial)
         self._saved: dict[str, RestorePoint] = {}

@@ -13,7 +13,7 @@ from probe_resume.pipeline.agents.critics.trajectory import trajectory_of
 from probe_resume.pipeline.agents.meter import OutOfBudget, OutOfTime
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import AuditedCheck, ClaimResult, Event, VerdictName
-from probe_resume.pipeline.sandbox.interface import Resource, Sandbox, Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.interface import CannotKeep, Resource, Sandbox, Snapshot, Wrecked
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Search:
         except (OutOfTime, OutOfBudget, GaveUp):
             if not self.result.claims:
                 self.result.discard_left()
-                with suppress(Wrecked), self.context.meter.paused():
+                with suppress(Wrecked, CannotKeep), self.context.meter.paused():
                     self.result.left = sandbox().snapshot()
             raise
 

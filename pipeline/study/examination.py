@@ -18,7 +18,7 @@ from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.tools.terminal import with_tmux
 from probe_resume.pipeline.core.errors import InputError
 from probe_resume.pipeline.core.records import Agent, Event
-from probe_resume.pipeline.runs.trial_folder import StoredState, TrialFolder, read_record
+from probe_resume.pipeline.runs.trial_folder import TrialFolder, read_record
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 from probe_resume.pipeline.strategies.restore_point import RestorePoint
 from probe_resume.pipeline.strategies.search import Claim, Search, SearchResult
@@ -33,7 +33,7 @@ from probe_resume.pipeline.tasks.task import Task
 from probe_resume.pipeline.trial.claims import ClaimGrader, TrialClaims
 from probe_resume.pipeline.trial.context import new_context
 from probe_resume.pipeline.trial.prepare import PreparedTask
-from probe_resume.pipeline.trial.states import restore, turns_at_depths
+from probe_resume.pipeline.trial.states import restore_early_state, turns_at_depths
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Examination:
                 initial = held.enter_context(with_tmux(initial))
             states = self._claimed_states(paths, held)
             if paths and self.subject.ranked:
-                states |= self._early_states(paths[0], held)
+                states |= self._early_states(initial, paths[0], held)
             for each in self.subject.measurements(self._check(states, paths)):
                 if read_record(Measured, each.file):
                     continue
@@ -89,18 +89,18 @@ class Examination:
                     states[Point(claim=index)] = State(RestorePoint(state), path)
         return states
 
-    def _early_states(self, path: list[Event], held: ExitStack) -> dict[Point, State]:
+    def _early_states(self, start: Snapshot, path: list[Event], held: ExitStack) -> dict[Point, State]:
         """Those that were kept on the way to the first claim."""
         states = {}
         for turns in set(turns_at_depths(count_turns(path)).values()):
-            stored = read_record(StoredState, self.stored.early_state(turns))
-            if stored and (state := restore(stored, self.stored.states, self.prepared.initial)):
-                held.enter_context(state).lost_processes = stored.lost_processes
-                states[Point(turns=turns)] = State(RestorePoint(state, stored.shell), first_turns(path, turns))
+            if restored := restore_early_state(start, self.stored, turns):
+                state, shell = restored
+                restore_point = RestorePoint(held.enter_context(state), shell)
+                states[Point(turns=turns)] = State(restore_point, first_turns(path, turns))
         return states
 
     def _check(self, states: Mapping[Point, State], paths: Sequence[list[Event]]) -> Rebuilt:
-        """Each claim is graded again, since its environment may have changed. One that differed stays dropped."""
+        """Grade each claim again, since its environment may have changed. One that differs is dropped."""
         earlier = read_record(Rebuilt, self.subject.rebuilt_file)
 
         def matches(claim: int) -> bool:

@@ -8,7 +8,7 @@ from statistics import mean
 
 from probe_resume.pipeline.report.bootstrap import Estimate, estimate, estimate_change
 from probe_resume.pipeline.report.rates import mean_if_known
-from probe_resume.pipeline.study.paths import DEPTHS
+from probe_resume.pipeline.trial.states import DEPTHS
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from probe_resume.pipeline.report.figures import (
 )
 from probe_resume.pipeline.report.tables import Section, Table, label_title
 from probe_resume.pipeline.study.figures import CriticFigures
-from probe_resume.pipeline.study.paths import DEPTHS
 from probe_resume.pipeline.study.summary import Study
+from probe_resume.pipeline.trial.states import DEPTHS
 
 
 def study_section(study: Study) -> Section:

@@ -72,6 +72,24 @@ class ClaimGrader:
         return alone.store(graded.grade, graded.log)
 
     @contextmanager
+    def claimed_state(self, number: int) -> Iterator[Snapshot | None]:
+        """A claim's state, from the store or from a patch that is all of it. None where it cannot be had."""
+        with self._exact_state(number) as state:
+            patch = None if state else self._whole_patch(number)
+            if patch is None:
+                yield state
+                return
+        try:
+            files = apply_patch(patch, self.task.initial).files if patch.strip() else {}
+        except BadPatch:  # the task's start has changed
+            yield None
+            return
+        with self.task.initial.fork(files) as sandbox:
+            patched = sandbox.snapshot()
+        with patched:
+            yield patched
+
+    @contextmanager
     def _exact_state(self, number: int) -> Iterator[Snapshot | None]:
         if at_hand := self.claims.states.get(number):
             yield at_hand
@@ -101,26 +119,30 @@ class ClaimGrader:
 
     def _regrade_from_patch(self, number: int, earlier: Grade) -> Grade | None:
         """Today's grade of a claim whose state is gone. None where its patch cannot stand for the state."""
-        patch_file = self.folder.claim(number).patch
-        if not is_stored(patch_file):
+        if (patch := self._whole_patch(number)) is None:
             return None
-        patch = patch_file.read_bytes()
-        is_recorded = earlier.patch_is_whole is not None
-        if not (earlier.patch_is_whole if is_recorded else self._seems_whole(number, patch, earlier)):
-            return None
-
         if patch.strip():
             graded = self.task.grader.grade_patch(patch)
         else:  # a claim that changed nothing is tested like any other
             graded = self.task.grader.grade_state(self.task.initial)
         if graded.grade.reason == "bad_patch":  # the task's start has changed
             return None
-        if not is_recorded and self._may_miss_something(graded.grade, earlier):
+        if earlier.patch_is_whole is None and self._may_miss_something(graded.grade, earlier):
             return None
         grade = self._store(number, graded, earlier.patch_is_whole)
         if patch.strip() and self._is_graded_alone(number):
             self.folder.patch_alone.store(graded.grade, graded.log)
         return grade
+
+    def _whole_patch(self, number: int) -> bytes | None:
+        """A graded claim's patch, if that is the whole of it."""
+        files = self.folder.claim(number)
+        if not ((earlier := files.grade()) and is_stored(files.patch)):
+            return None
+        patch = files.patch.read_bytes()
+        is_recorded = earlier.patch_is_whole is not None
+        is_whole = earlier.patch_is_whole if is_recorded else self._seems_whole(number, patch, earlier)
+        return patch if is_whole else None
 
     def _seems_whole(self, number: int, patch: bytes, earlier: Grade) -> bool:
         """Whether all that is kept of this claim is its patch. Kept files do not show a pipe or a chmod."""

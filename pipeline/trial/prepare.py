@@ -13,6 +13,7 @@ from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.runs.trial_folder import EnvironmentRecord
 from probe_resume.pipeline.sandbox.backends import Backends
 from probe_resume.pipeline.sandbox.interface import Resource, Snapshot
+from probe_resume.pipeline.sandbox.one_user import blaming_one_user
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.tasks.leaks import without_leaks
@@ -39,6 +40,7 @@ class PreparedTask(Resource):
         self._limits = backends.settings.for_task(loaded.task.memory_mb, loaded.task.disk_mb)
         self._prepared = self._validated = False
         self._exclusion: Ungradable | None = None
+        self._one_user_remedy: str | None = None
         self._lock = threading.Lock()
         self._held = ExitStack()
 
@@ -50,6 +52,7 @@ class PreparedTask(Resource):
         with self._step("building"):
             if not self._prepared:
                 backend = self._backends.choose(task.environment, task.may_need_services, self._limits)
+                self._one_user_remedy = backend.one_user_remedy
                 states = self._held.enter_context(prepare(task.environment, backend))
                 base = states.base
                 if isinstance(key, HarborVerifier) and key.separate:
@@ -99,8 +102,8 @@ class PreparedTask(Resource):
             try:
                 yield
             except Ungradable as exclusion:
-                self._exclusion = exclusion
-                raise
+                self._exclusion = blaming_one_user(exclusion, self._one_user_remedy)
+                raise self._exclusion from exclusion.__cause__
 
 
 class PreparedTasks(Resource):

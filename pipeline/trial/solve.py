@@ -1,23 +1,23 @@
 """The paid stage of a trial. Once its loop has ended, its claims are stored."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from probe_resume.graders.patches.apply import apply_patch
 from probe_resume.graders.patches.repair import BadPatch
 from probe_resume.pipeline.agents.meter import Account
-from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.core.records import UNCLAIMED, LoopRecord
 from probe_resume.pipeline.runs.trial_folder import TrialFolder
-from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
+from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.trial.claims import TrialClaims
 from probe_resume.pipeline.trial.jobs import Review, Solve
 from probe_resume.pipeline.trial.plan import Trial
 from probe_resume.pipeline.trial.prepare import PreparedTask
-from probe_resume.pipeline.trial.states import save_state
+from probe_resume.pipeline.trial.states import save_early_states, save_state
 
 if TYPE_CHECKING:
     from probe_resume.pipeline.agents.context import TrialContext
@@ -40,10 +40,10 @@ def solve(
         if result.left:
             states[UNCLAIMED] = result.left
         for number, state in states.items():
-            # Without its states a trial is run again, and then its checkpoint spares the model.
-            with suppress(Wrecked):
-                if not state.holds_processes:
-                    save_state(state, folder, number, _our_paths(job.agents))
+            save_state(state, folder, number)
+        if result.claims and job.agents.agent is None:  # only the built-in actor can go on from these
+            first_attempt = context.checkpoints.before_turns[: _turns_to_first_claim(context)]
+            save_early_states(first_attempt, task.initial.root_kind, folder)
         folder.store_loop_record(loop)
         yield TrialClaims(loop, states)
 
@@ -87,12 +87,9 @@ def _review(patch: bytes, initial: Snapshot) -> "Strategy":
         return lambda _: "not_applied"
 
 
-def _our_paths(agents: AgentSettings) -> tuple[str, ...]:
-    """What we put into the agents' sandboxes."""
-    from probe_resume.pipeline.agents.command_line.program import OUR_PATHS
-    from probe_resume.pipeline.agents.tools.terminal import BORROWED_PATHS
-
-    return OUR_PATHS + (BORROWED_PATHS if agents.terminal else ())
+def _turns_to_first_claim(context: "TrialContext") -> int:
+    first_attempt = takewhile(lambda event: event.kind != "claim", context.transcript.events)
+    return sum(event.kind == "reply" and event.agent == "actor" for event in first_attempt)
 
 
 def _record_of(result: "SearchResult", context: "TrialContext") -> LoopRecord:
@@ -107,5 +104,6 @@ def _record_of(result: "SearchResult", context: "TrialContext") -> LoopRecord:
         seconds=round(meter.seconds, 3),
         actor_usage=meter.usage["actor"],
         critic_usage=meter.usage["critic"],
+        paid_twice=context.checkpoints.paid_twice,
         hosts=tuple(sorted({host for event in transcript.events for host in event.hosts})),
     )

@@ -18,7 +18,7 @@ from probe_resume.pipeline.runs.trial_folder import StoredState, TrialFolder, re
 from probe_resume.pipeline.sandbox.interface import Snapshot, Wrecked
 
 if TYPE_CHECKING:  # grading a patch needs no agent
-    from probe_resume.pipeline.agents.checkpoints.sandboxes import SavedSandbox
+    from probe_resume.pipeline.agents.checkpoints.interface import SavedSandbox
 
 _log = logging.getLogger(__name__)
 DEPTHS = (25, 50, 75)  # per cent of the turns up to the first claim
@@ -40,17 +40,30 @@ def save_state(state: Snapshot, folder: TrialFolder, number: int) -> None:
     _write(stored, folder.claim(number).state)
 
 
-def save_early_states(start: Snapshot, before_turns: "Sequence[SavedSandbox | None]", folder: TrialFolder) -> None:
-    """Keep the states at DEPTHS. `before_turns` has a fork of `start` before each turn of the first attempt."""
+def save_early_states(
+    before_turns: "Sequence[SavedSandbox | None]", root_kind: str, folder: TrialFolder
+) -> None:
+    """Keep the states at DEPTHS. `before_turns` has the sandbox before each turn of the first attempt."""
     store = folder.states
     for turns in set(turns_at_depths(len(before_turns)).values()):
         if saved := before_turns[turns]:
             with suppress(CannotSave, Damaged):  # later work has replaced much of it
-                layers = (*start.save(store), store.add_layer(store.members(saved.layers)))
+                layers = (store.add_layer(store.members(saved.layers)),)
                 stored = StoredState(
-                    layers=layers, root_kind=start.root_kind, shell=saved.shell, lost_processes=saved.processes
+                    layers=layers, root_kind=root_kind, shell=saved.shell, lost_processes=saved.processes
                 )
                 _write(stored, folder.early_state(turns))
+
+
+def restore_early_state(start: Snapshot, folder: TrialFolder, turns: int) -> tuple[Snapshot, str] | None:
+    """The actor's state after so many turns, and its shell's. `start` is what the actor was given."""
+    stored = read_record(StoredState, folder.early_state(turns))
+    if stored and stored.root_kind == start.root_kind:
+        with suppress(Damaged, Wrecked), start.resume(stored.layers, folder.states) as sandbox:
+            state = sandbox.snapshot()
+            state.lost_processes = stored.lost_processes
+            return state, stored.shell
+    return None
 
 
 def has_state(folder: TrialFolder, number: int) -> bool:
@@ -62,18 +75,18 @@ def has_state(folder: TrialFolder, number: int) -> bool:
 def restore_state(initial: Snapshot, folder: TrialFolder, number: int) -> Snapshot | None:
     """The claim's exact state. None where that is not kept, or is damaged."""
     stored = read_record(StoredState, folder.claim(number).state)
-    return restore(stored, folder.states, initial) if stored and stored.is_exact else None
+    return _restore(stored, folder.states, initial) if stored and stored.is_exact else None
 
 
 def restore_files(initial: Snapshot, folder: TrialFolder, number: int) -> Snapshot | None:
     """What is kept of a claim, even if that is not its exact state. Never grade this."""
     if stored := read_record(StoredState, folder.claim(number).state):
-        return restore(stored, folder.states, initial)
+        return _restore(stored, folder.states, initial)
     with earlier_state(folder, number) as converted:
-        return restore(*converted, initial) if converted else None
+        return _restore(*converted, initial) if converted else None
 
 
-def restore(stored: StoredState, store: StateStore, initial: Snapshot) -> Snapshot | None:
+def _restore(stored: StoredState, store: StateStore, initial: Snapshot) -> Snapshot | None:
     """None where it is damaged, or lies on another kind of root. Its files fit only the one that it had."""
     if stored.root_kind not in (None, initial.root_kind):
         return None

@@ -41,8 +41,8 @@ def test_claims_are_entered_from_their_states_within_the_budget_or_else_their_pa
     assert seen_in(out, look, claim=1).split() == ["8", "1"]
     assert "No state is kept for claim 1" in caplog.text
 
-    [state] = out.rglob("*.state")
-    state.write_bytes(state.read_bytes()[:-5000])
+    largest = max(out.glob("trials/*/*/*/states/*"), key=lambda file: file.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:-5000])
     assert seen_in(out, look, claim=2).split() == ["15", "1"]
     assert "is damaged" in caplog.text
 

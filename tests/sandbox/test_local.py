@@ -73,7 +73,6 @@ def test_a_sweep_ends_a_dead_commands_half_started_sandbox_and_no_other(tmp_path
 def test_files_that_were_copied_up_unchanged_are_no_changes(initial):
     with initial.fork() as sandbox:
         sandbox.shell.run("chmod -R a+r .; chown -R 0 .; : >>shop.py; sleep 0.05", 60)
-        assert not sandbox.file_versions()
         with sandbox.snapshot() as state:
             assert not state.changes()
 
@@ -94,7 +93,6 @@ def test_a_copied_up_file_counts_once_anything_about_it_differs(initial, change)
         sandbox.shell.run("chmod u+w shop.py; sleep 0.05", 60)
         sandbox.snapshot().close()
         assert sandbox.shell.run(change, 60).exit_code == 0
-        assert "/testbed/shop.py" in sandbox.file_versions()
         with sandbox.snapshot() as state:
             assert state.changes()["/testbed/shop.py"] == "modified"
 

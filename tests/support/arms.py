@@ -18,7 +18,7 @@ from probe_resume.pipeline.agents.models.settings import ModelSettings, Price
 from probe_resume.pipeline.agents.prompts.ways_to_test import ways_to_test
 from probe_resume.pipeline.agents.settings import AgentSettings
 from probe_resume.pipeline.agents.transcript import Transcript
-from probe_resume.pipeline.core.records import Event
+from probe_resume.pipeline.core.records import Event, Usage
 from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
 from probe_resume.pipeline.sandbox.interface import Snapshot
 from probe_resume.pipeline.strategies.search import SearchResult
@@ -67,6 +67,7 @@ class Played:
     critic: list[Request]
     events: list[Event]
     meter: Meter
+    paid_twice: Usage
 
     @property
     def verdicts(self) -> list[str]:
@@ -114,7 +115,7 @@ def player(initial: Snapshot, folder: Path) -> Iterator[Play]:
             result = stack.enter_context(solve(context, start))
         by_critic = [request for request in server.requests if "verdict" in request.tools]
         by_actor = [request for request in server.requests if "verdict" not in request.tools]
-        return Played(result, by_actor, by_critic, transcript.events, meter)
+        return Played(result, by_actor, by_critic, transcript.events, meter, kept.paid_twice)
 
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", "scripted")

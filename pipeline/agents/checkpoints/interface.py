@@ -2,11 +2,13 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from probe_resume.pipeline.core.errors import HarnessFault
-from probe_resume.pipeline.core.records import Agent
+from probe_resume.pipeline.core.records import Agent, Usage
+from probe_resume.pipeline.runs.state_store import Layers
 from probe_resume.pipeline.sandbox.interface import Shell, Snapshot
 
 T = TypeVar("T")
@@ -33,10 +35,26 @@ def going_back(run: Callable[[], T]) -> T:
     return run()
 
 
+@dataclass(frozen=True)
+class SavedSandbox:
+    """A sandbox as it was at one moment."""
+
+    layers: Layers = ()  # over the snapshot that it was forked from
+    shell: str = ""  # as `describe_shell` gives it
+    processes: tuple[str, ...] = ()  # which were running, and cannot be restored
+
+
 class Checkpoints:
     """Checkpoints that save nothing, for trials that cannot be continued."""
 
     acting: Agent = "actor"  # whose commands these are
+    # The trial's first sandbox before each of the actor's turns. None where it was closed, or not saved.
+    before_turns: Sequence[SavedSandbox | None] = ()
+
+    @property
+    def paid_twice(self) -> Usage:
+        """What the trial spent on steps that it gave up when it went back."""
+        return Usage()
 
     def track(self, start: Snapshot) -> Snapshot:
         """The same state, such that all that is done in its forks is kept. `start` stays the caller's."""

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from probe_resume.pipeline.agents.checkpoints.interface import step_key
+from probe_resume.pipeline.agents.checkpoints.interface import SavedSandbox, step_key
 from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault
 from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.core.text import clip
@@ -27,15 +27,6 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class SavedSandbox:
-    """A sandbox as it was at one moment."""
-
-    layers: Layers = ()  # over the snapshot that it was forked from
-    shell: str = ""  # as `describe_shell` gives it
-    processes: tuple[str, ...] = ()  # which were running, and cannot be restored
-
-
-@dataclass(frozen=True)
 class _TakenSnapshot:
     """What the log keeps of a snapshot."""
 
@@ -48,11 +39,19 @@ class TrackedSnapshot(Snapshot):
     """A snapshot in a trial with checkpoints. The backend's own is restored only when it is needed."""
 
     def __init__(
-        self, checkpoints: "StoredCheckpoints", start: Snapshot, taken: _TakenSnapshot | None, real: Snapshot | None
+        self,
+        checkpoints: "StoredCheckpoints",
+        start: Snapshot,
+        taken: _TakenSnapshot | None,
+        real: Snapshot | None,
     ) -> None:
         """With nothing `taken`, this is `start` itself, which every try of the trial is given anew."""
         self.start = start  # the backend's snapshot that this descends from
-        self.workdir, self.identity, self.keeps_processes = start.workdir, start.identity, start.keeps_processes
+        self.workdir, self.identity, self.keeps_processes = (
+            start.workdir,
+            start.identity,
+            start.keeps_processes,
+        )
         self.lost_processes = (taken or start).lost_processes
         self.holds_processes = (taken or start).holds_processes
         self.layers = taken.layers if taken else ()
@@ -171,7 +170,9 @@ class TrackedSandbox(Sandbox):
             return replace(result, output=unseen + result.output) if unseen else result
 
         self.user = self._checkpoints.acting
-        result = self._checkpoints.sandbox_step(self._key("run", command), perform, CommandResult, changes=self)
+        result = self._checkpoints.sandbox_step(
+            self._key("run", command), perform, CommandResult, changes=self
+        )
         self._checkpoints.transcript.note_traffic(result.reached, result.refused)  # for a recalled command
         return result
 
@@ -186,7 +187,9 @@ class TrackedSandbox(Sandbox):
                 checkpoints.go_back_to_tell(self.user or "actor")
             state = on_fault.enter_context(real.snapshot())
             state.lost_processes += self._lost_processes
-            taken = _TakenSnapshot(state.lost_processes, state.holds_processes, checkpoints.save_snapshot(state))
+            taken = _TakenSnapshot(
+                state.lost_processes, state.holds_processes, checkpoints.save_snapshot(state)
+            )
             tracked = on_fault.enter_context(TrackedSnapshot(checkpoints, start, taken, state))
             return taken
 
@@ -205,7 +208,9 @@ class TrackedSandbox(Sandbox):
         return ((path, Entry(text.encode("latin-1"), *rest)) for path, text, *rest in found)
 
     def processes(self) -> list[str]:
-        return self._checkpoints.sandbox_step(self._key("processes"), lambda: self.real().processes(), list[str])
+        return self._checkpoints.sandbox_step(
+            self._key("processes"), lambda: self.real().processes(), list[str]
+        )
 
     def save_changes(self, store: StateStore, left_out: Iterable[str]) -> dict[str, Any]:
         """Save what is new. Returns it as JSON, for `note_saved`. Raises CannotSave or Wrecked."""

@@ -56,7 +56,7 @@ class Saver:
         if reason not in self._reasons_told:
             self._reasons_told.add(reason)
             _log.warning(
-                "If the trial in %s is interrupted, it goes back to an earlier point. Its state is not saved: %s",
+                "The trial in %s is not saved, so an interruption would take it back to an earlier point: %s",
                 self.store.path.parent,
                 reason,
             )

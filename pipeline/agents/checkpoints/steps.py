@@ -72,11 +72,15 @@ class StepLog:
         usage = {agent: now for agent, now in self._meter.usage.items() if now != self._usage.get(agent)}
         self._usage |= usage
         totals = {agent: now.model_dump(exclude_defaults=True) for agent, now in usage.items()}
-        self._unwritten.append(Step(self._next_number, key, value, failure, self._meter.marked, totals, is_checkpoint))
+        self._unwritten.append(
+            Step(self._next_number, key, value, failure, self._meter.marked, totals, is_checkpoint)
+        )
 
     def add_without_spend(self, key: str, value: object, is_checkpoint: bool) -> None:
         """Add a step while a reply may be under way, whose cost belongs to that reply's own step."""
-        self._unwritten.append(Step(self._next_number, key, value, None, self._meter.marked, {}, is_checkpoint))
+        self._unwritten.append(
+            Step(self._next_number, key, value, None, self._meter.marked, {}, is_checkpoint)
+        )
 
     def write(self) -> None:
         self._folder.add_steps(map(vars, self._unwritten))

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from pydantic import TypeAdapter
 
-from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints, GoBack, T
-from probe_resume.pipeline.agents.checkpoints.sandboxes import SavedSandbox, TrackedSandbox, TrackedSnapshot
+from probe_resume.pipeline.agents.checkpoints.interface import Checkpoints, GoBack, SavedSandbox, T
+from probe_resume.pipeline.agents.checkpoints.sandboxes import TrackedSandbox, TrackedSnapshot
 from probe_resume.pipeline.agents.checkpoints.saver import Saver
 from probe_resume.pipeline.agents.checkpoints.steps import Step, StepLog
 from probe_resume.pipeline.agents.meter import Meter
@@ -39,7 +39,6 @@ class StoredCheckpoints(Checkpoints):
         self.sandboxes: dict[int, TrackedSandbox] = {}  # the open ones
         self.snapshots: set[TrackedSnapshot] = set()
         self.numbers = itertools.count()
-        # The trial's first sandbox before each of the actor's turns. None where it was closed, or not saved.
         self.before_turns: list[SavedSandbox | None] = []
         self._meter, self._left_out = meter, left_out
         self._log = StepLog(folder, meter)
@@ -95,7 +94,10 @@ class StoredCheckpoints(Checkpoints):
 
     def note_turn(self) -> None:
         first = self.sandboxes.get(0)
-        self.before_turns.append(first.saved or SavedSandbox() if first and first.is_saved else None)
+        if first and first.is_saved:
+            self.before_turns.append(first.saved or SavedSandbox())
+        else:
+            self.before_turns.append(None)
 
     def recall(self, key: str) -> list[Any]:
         earlier = self._log.recall(key)
@@ -119,7 +121,9 @@ class StoredCheckpoints(Checkpoints):
         self._last_chance_to_tell[agent] = self._log.count
         if told := self.recall("losses"):
             return tuple(told[0])
-        theirs = [each for each in self.sandboxes.values() if each.user == agent and each.may_have_lost_processes]
+        theirs = [
+            each for each in self.sandboxes.values() if each.user == agent and each.may_have_lost_processes
+        ]
         if self._log.is_behind or not theirs:
             return ()
         self._meter.check()
@@ -252,7 +256,9 @@ class StoredCheckpoints(Checkpoints):
     def _add_with_events(self, key: str, value: Any) -> None:
         self._log.drop_the_rest()
         self._meter.mark()
-        events = [each.model_dump(exclude_defaults=True) for each in self.transcript.events[self._events_kept :]]
+        events = [
+            each.model_dump(exclude_defaults=True) for each in self.transcript.events[self._events_kept :]
+        ]
         self._events_kept += len(events)
         self._log.add(key, {"value": value, "events": events}, is_checkpoint=self._is_all_saved())
 

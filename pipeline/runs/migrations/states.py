@@ -1,4 +1,4 @@
-"""The states of format 2: a tar.gz of each claim's changed files, and a file for each content in a checkpoint.
+"""The states of format 2: a tar.gz of each claim's changed files, and a checkpoint's loose contents.
 
 Neither has owners, hard links, pipes, ACLs or the modes of old folders. So a claim's state is converted as
 inexact, and a checkpoint's is dropped. Its steps are no checkpoints, so that trial goes back to its start.
@@ -37,7 +37,7 @@ def upgrade_states(trial: TrialFolder) -> None:
 
 @contextmanager
 def earlier_state(trial: TrialFolder, number: int) -> Iterator[tuple[StoredState, StateStore] | None]:
-    """A claim's state in a folder that has not been upgraded, which stays as it is. None where it has none."""
+    """A claim's state in a folder that has not been upgraded, which stays as it is. None if it has none."""
     tarball = trial.path / f"claim-{number}.state"
     if not is_stored(tarball):
         yield None

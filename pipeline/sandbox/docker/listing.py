@@ -122,4 +122,6 @@ def _parse(record: bytes) -> tuple[str, Listed]:
     numbers, exact_mtime, ctime, _ = fields.decode().split("|")
     mode, *others = numbers.split()
     uid, gid, links, inode, size, mtime = map(int, others)
-    return "/" + os.fsdecode(path), Listed(int(mode, 16), uid, gid, links, inode, size, mtime, exact_mtime, ctime)
+    return "/" + os.fsdecode(path), Listed(
+        int(mode, 16), uid, gid, links, inode, size, mtime, exact_mtime, ctime
+    )

@@ -26,6 +26,7 @@ from probe_resume.pipeline.sandbox.docker.relay import Relay
 from probe_resume.pipeline.sandbox.docker.saving import changed_members, described, hard_link_groups
 from probe_resume.pipeline.sandbox.docker.writing import Edits, plan_edits, plan_restoring
 from probe_resume.pipeline.sandbox.interface import (
+    CannotKeep,
     Change,
     Entry,
     Files,
@@ -99,12 +100,15 @@ class DockerSnapshot(Snapshot):
         root = self.root
         with DockerSnapshot(root, root.image) as prepared:
             edits = plan_restoring(store.members(saved), store, prepared.reader())
-        with _container_with(edits, root, root.image, False) as container, closing(container.attach()):
-            with container.commit() as image:
-                _require_plain_accounts(Reader(container))
-                container.start()
-                with container.paused():
-                    return DockerSnapshot(root, image, root.differences_of(container))
+        with (
+            _container_with(edits, root, root.image, read_only=False) as container,
+            closing(container.attach()),
+            container.commit() as image,
+        ):
+            _require_plain_accounts(Reader(container))
+            container.start()
+            with container.paused():
+                return DockerSnapshot(root, image, root.differences_of(container))
 
     def changes(self) -> dict[str, Change]:
         return self.differences.changes() if self.differences else {}
@@ -159,7 +163,9 @@ class DockerSnapshot(Snapshot):
         assert self.differences
         with self._lock:
             if not self._hard_links:
-                scratch = self._held.enter_context(tempfile.TemporaryDirectory(dir=self.root.host.lease.folder))
+                scratch = self._held.enter_context(
+                    tempfile.TemporaryDirectory(dir=self.root.host.lease.folder)
+                )
                 store = StateStore(Path(scratch))
                 self._hard_links = described(paths, self.differences.after, self.reader(), store), store
             return self._hard_links
@@ -190,7 +196,7 @@ class DockerSandbox(Sandbox):
             running = self.processes()
             differences = self._root.differences_of(self.container)
             if obstacle := differences.obstacle(self.container.started_at()):
-                raise HarnessFault(obstacle)
+                raise CannotKeep(obstacle)
             image = self.container.commit()
         with image:
             snapshot = DockerSnapshot(self._root, image, differences)

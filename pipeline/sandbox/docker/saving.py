@@ -1,4 +1,4 @@
-"""Takes a container's changes into a StateStore. Their metadata comes from a listing, their data from the engine."""
+"""Takes a container's changes into a StateStore. A listing has their metadata, and the engine their data."""
 
 import os
 import posixpath
@@ -25,7 +25,11 @@ _KINDS: dict[int, Kind] = {
 
 
 def changed_members(
-    now: Differences, earlier: Differences | None, files: Reader, store: StateStore, left_out: Collection[str] = ()
+    now: Differences,
+    earlier: Differences | None,
+    files: Reader,
+    store: StateStore,
+    left_out: Collection[str] = (),
 ) -> list[Member]:
     """The layer that leads from `earlier` to `now`. With no `earlier`, from the prepared state."""
     gone = {path for path in _gone_since(earlier, now) if not is_within(path, left_out)}
@@ -40,7 +44,9 @@ def changed_members(
     return [*present, *(Member(path, "deleted") for path in topmost)]
 
 
-def described(paths: Collection[str], listing: Mapping[str, Listed], files: Reader, store: StateStore) -> list[Member]:
+def described(
+    paths: Collection[str], listing: Mapping[str, Listed], files: Reader, store: StateStore
+) -> list[Member]:
     """These paths as members with stored content. Their folders and their other names come with them."""
     linked = {listing[path].inode for path in paths if listing[path].is_hard_linked}
     wanted = {path for path, listed in listing.items() if listed.is_hard_linked and listed.inode in linked}

@@ -138,7 +138,9 @@ class Catalogue:
             self._store.release([scratch])
 
 
-def _unpack_layers(image: ImageInUse, delivery: Delivery, keys: list[str], users: SandboxUsers | None) -> None:
+def _unpack_layers(
+    image: ImageInUse, delivery: Delivery, keys: list[str], users: SandboxUsers | None
+) -> None:
     """Several at once, since each has a folder of its own. A failure or an interruption ends them all."""
     given_up = threading.Event()
 

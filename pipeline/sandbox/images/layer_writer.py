@@ -19,7 +19,9 @@ _OPAQUE = "user.overlay.opaque"
 _HIDES = ".wh."
 _HIDES_ALL = ".wh..wh..opq"
 _ATTRIBUTE = "SCHILY.xattr."
-_KEPT_ATTRIBUTES = re.compile(r"user\.(?!overlay\.).+|system\.posix_acl_(access|default)|security\.capability")
+_KEPT_ATTRIBUTES = re.compile(
+    r"user\.(?!overlay\.).+|system\.posix_acl_(access|default)|security\.capability"
+)
 _LONGEST_HEADER = 2**24
 _DISK_RESERVE = 2**30
 _ROOM_ASKED_AT_ONCE = 2**24
@@ -211,7 +213,9 @@ class _Writer:
     def _set_metadata(self, path: str, member: tarfile.TarInfo) -> None:
         """In this order, since a new owner clears capabilities and set-id bits."""
         if member.uid or member.gid:
-            uid, gid = (number if 0 <= number < self._user_count else 0 for number in (member.uid, member.gid))
+            uid, gid = (
+                number if 0 <= number < self._user_count else 0 for number in (member.uid, member.gid)
+            )
             os.chown(path, uid, gid, follow_symlinks=False)
         if not member.issym():
             _set_attributes(path, member)
@@ -225,7 +229,9 @@ def _set_attributes(path: str, member: tarfile.TarInfo) -> None:
         if name != key and _KEPT_ATTRIBUTES.fullmatch(name):
             try:
                 os.setxattr(path, name, value.encode(errors="surrogateescape"))
-            except OSError as error:  # as Docker does, where it names an unknown user or does not fit the file
+            except (
+                OSError
+            ) as error:  # as Docker does, where it names an unknown user or does not fit the file
                 if error.errno not in (errno.EINVAL, errno.EPERM, errno.ENOTSUP):
                     raise
 

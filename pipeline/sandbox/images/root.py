@@ -41,11 +41,14 @@ def unpack_image(
     def write_runtime_files(folder: Path) -> None:
         overseer.call(transfer.write_files, folder, layers, files)
 
-    if not (layers and overseer.call(reading.exists, layers, real_path("/bin/bash"))):
+    def exists(path: str) -> bool:
+        return overseer.call(reading.exists, layers, path)
+
+    if not (layers and exists(real_path("/bin/bash"))):
         raise Ungradable("invalid_task", f"{environment.image or environment.build_context} has no /bin/bash")
     # Snapshots follow no link, so the work folder goes by its real name.
     workdir = real_path(posixpath.join("/", config.workdir or "", environment.workdir or ""))
-    files = _RUNTIME_FILES | ({} if overseer.call(reading.exists, layers, workdir) else {workdir: _FOLDER})
+    files = _RUNTIME_FILES | ({} if exists(workdir) else {workdir: _FOLDER})
     top = image.layer(digest(config.layers, files), write_runtime_files)
     variables = variables_in(config.env) | environment.env
     launch = Launch(workdir=workdir, env=variables, setup=environment.shell_setup)

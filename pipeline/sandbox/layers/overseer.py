@@ -98,7 +98,11 @@ class Remote(Generic[Kept]):
     """An object that lives in the overseer's process until this is closed."""
 
     def __init__(
-        self, overseer: Overseer, make: Callable[Arguments, Kept], *args: Arguments.args, **kwargs: Arguments.kwargs
+        self,
+        overseer: Overseer,
+        make: Callable[Arguments, Kept],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
     ) -> None:
         self._overseer = overseer
         self._number = next(overseer.numbers)
@@ -134,6 +138,7 @@ def _answer(connection: Connection) -> None:
     with connection, suppress(EOFError, ConnectionError):
         while True:
             function, args, kwargs = connection.recv()
+            answer: tuple[Exception | None, object]
             try:
                 answer = None, function(*args, **kwargs)
             except Exception as failure:

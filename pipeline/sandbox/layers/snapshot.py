@@ -84,7 +84,9 @@ class LayeredSnapshot(Snapshot):
             earlier = layer.saved_as.get(store)
             if earlier is None or not store.is_whole(earlier):
                 below = self.layers[:position]
-                layer.saved_as[store] = self.store.overseer.call(transfer.save_layer, layer.folder, below, store)
+                layer.saved_as[store] = self.store.overseer.call(
+                    transfer.save_layer, layer.folder, below, store
+                )
             saved += layer.saved_as[store]
         return saved
 
@@ -110,7 +112,9 @@ class LayeredSnapshot(Snapshot):
         return f"lowerdir={lower},upperdir={own}/upper,workdir={own}/work,userxattr,volatile"
 
 
-def read_layers(overseer: Overseer, layers: Sequence[Path], paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
+def read_layers(
+    overseer: Overseer, layers: Sequence[Path], paths: Iterable[str]
+) -> Iterator[tuple[str, Entry]]:
     """Those of `paths` that the layers show, fetched a few at a time."""
     ahead = iter(paths)
     while batch := list(islice(ahead, _PATHS_AT_ONCE)):

@@ -85,7 +85,9 @@ class LayerStore:
             if not first_file(folder):
                 entry.with_suffix(_FILELESS).touch()
             if self._owner is not None:  # what the overseer wrote has its owners already
-                subprocess.run(["chown", "-hR", "--from=0", f"{self._owner}:{self._owner}", folder], check=True)
+                subprocess.run(
+                    ["chown", "-hR", "--from=0", f"{self._owner}:{self._owner}", folder], check=True
+                )
             self.overseer.call(os.utime, folder)  # for `content_name`
 
         if entry.exists() and not is_built(entry):

@@ -46,7 +46,9 @@ class ChangeTracker:
         self._only_copied: dict[str, _Stamp] = {}
 
     @contextmanager
-    def next_layer(self, mapped: Collection[str] = (), left_out: Collection[str] = ()) -> Iterator[list[Member]]:
+    def next_layer(
+        self, mapped: Collection[str] = (), left_out: Collection[str] = ()
+    ) -> Iterator[list[Member]]:
         """The members of the next layer, without content. They count as given unless the block raises.
 
         Nothing may write to the folder until the block ends. `mapped` names the files that processes can
@@ -63,7 +65,7 @@ class ChangeTracker:
         self.given, self.opaque, self._only_copied = scan.present, scan.opaque, scan.only_copied
 
     def is_only_copied(self, path: str, status: os.stat_result) -> bool:
-        """Whether a file equals the one below. Overlayfs copies it up even for a chmod that changes nothing."""
+        """Whether a file equals the one below. Even a chmod that changes nothing copies it up."""
         if path in self.given or not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
             return False
         if self._only_copied.get(path) == (status.st_ino, status.st_ctime_ns):

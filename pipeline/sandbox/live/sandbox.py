@@ -36,7 +36,9 @@ class FilesSnapshot(LocalSnapshot):
 
 
 class LiveSnapshot(FilesSnapshot):
-    def __init__(self, host: Host, root: Root, added: tuple[ScratchLayer, ...], checkpoint: Path, busy: bool) -> None:
+    def __init__(
+        self, host: Host, root: Root, added: tuple[ScratchLayer, ...], checkpoint: Path, busy: bool
+    ) -> None:
         super().__init__(host, root, added)
         self._checkpoint = checkpoint
         self.holds_processes = busy

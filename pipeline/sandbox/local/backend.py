@@ -60,7 +60,9 @@ class LocalBackend(Backend, KeepsImages):
         try:
             users = sandbox_users()
         except HarnessFault as fault:
-            raise InputError(f"The local backend cannot isolate here ({fault}). {_ALLOW_NAMESPACES}") from fault
+            raise InputError(
+                f"The local backend cannot isolate here ({fault}). {_ALLOW_NAMESPACES}"
+            ) from fault
         self.one_user_remedy = users.remedy
         return LayerStore(settings.cache, users)
 

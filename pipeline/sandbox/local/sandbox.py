@@ -52,7 +52,7 @@ class LocalSnapshot(LayeredSnapshot):
         return self._fork(fill, read_only, is_as_prepared=not (self.added or files))
 
     def resume(self, saved: Layers, store: StateStore, *, read_only: bool = False) -> "LocalSandbox":
-        """Its changes go into the upper folder, where they were. Folders of a lower layer cannot be renamed."""
+        """The changes go back into the upper folder, since folders of a lower layer cannot be renamed."""
         return self._fork(partial(self._unpack, saved, store, self.layers), read_only, is_as_prepared=False)
 
     def restore(self, saved: Layers, store: StateStore) -> Snapshot:

@@ -11,7 +11,9 @@ _TIMEOUT = 30
 _MAX_BYTES = 4 * 2**20
 # One quoted word between marks, since a background job may print at the same time. worker.bash has the rest.
 _DESCRIBE = r"""{ builtin printf '<shell-state>%q</shell-state>' "$(
-for __pr_limit in n s v t; do builtin printf 'builtin ulimit -S%s ' $__pr_limit; builtin ulimit -S$__pr_limit; done
+for __pr_limit in n s v t; do
+    builtin printf 'builtin ulimit -S%s ' $__pr_limit; builtin ulimit -S$__pr_limit
+done
 for ((__pr_limit = ${#DIRSTACK[@]} - 1; __pr_limit > 0; __pr_limit--)); do
     builtin printf 'builtin pushd -n %q\n' "${DIRSTACK[__pr_limit]}"
 done

@@ -1,4 +1,4 @@
-"""Random operations on a sandbox's files, as Python to run there, and a listing of all that they can change."""
+"""Random operations on a sandbox's files, as Python to run there, and a listing of all that they change."""
 
 import shlex
 
@@ -42,7 +42,8 @@ for path in sorted(sys.stdin.buffer.read().split(b"\\0")[:-1]):
     names = sorted(name for name in os.listxattr(path, follow_symlinks=False) if "selinux" not in name)
     said = [(name, os.getxattr(path, name, follow_symlinks=False)) for name in names]
     if os.path.isfile(path) and not os.path.islink(path):
-        said += [hashlib.sha256(open(path, "rb").read()).hexdigest(), first_names.setdefault(status.st_ino, path)]
+        said.append(hashlib.sha256(open(path, "rb").read()).hexdigest())
+        said.append(first_names.setdefault(status.st_ino, path))
         print(path, said, "sparse=%s" % (status.st_blocks * 512 < status.st_size // 2))
     elif said:
         print(path, said)

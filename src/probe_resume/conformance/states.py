@@ -113,7 +113,10 @@ class TestExactStates:
         with sandbox.snapshot() as snapshot, snapshot.fork() as fork:
             out(fork, "rm -r gone; touch kept/c; mkdir tests")
             layers = fork.save(store)
-            with start.restore(snapshot.save(store), store) as origin, origin.resume(layers, store) as resumed:
+            with (
+                start.restore(snapshot.save(store), store) as origin,
+                origin.resume(layers, store) as resumed,
+            ):
                 assert out(resumed, "find gone kept tests 2>/dev/null | sort").split() == [
                     *("kept", "kept/a", "kept/c", "tests")
                 ]
@@ -136,7 +139,9 @@ class TestExactStates:
             assert out(fork, "stat -c '%u %g %a' tests") == f"{owner} {owner} 2750\n"
 
     def test_a_file_too_large_to_read_is_saved_and_equal_content_is_stored_once(self, start, sandbox, store):
-        out(sandbox, "head -c 5M /dev/urandom >large; cp large twin; truncate -s 300M large; echo end >>large")
+        out(
+            sandbox, "head -c 5M /dev/urandom >large; cp large twin; truncate -s 300M large; echo end >>large"
+        )
         expected = out(sandbox, "cksum large twin")
         layers = sandbox.save(store)
         out(sandbox, "mv twin moved; touch large")
@@ -168,7 +173,11 @@ class TestExactStates:
 
     @pytest.mark.parametrize(
         "code",
-        ["set_acl('tests', 'default', 0)", "os.setxattr('shop.py', 'user.a', b'b')", "write('.wh.shop.py', 3)"],
+        [
+            "set_acl('tests', 'default', 0)",
+            "os.setxattr('shop.py', 'user.a', b'b')",
+            "write('.wh.shop.py', 3)",
+        ],
         ids=["ACL", "attribute", "whiteout's name"],
     )
     def test_what_cannot_be_kept_is_our_error(self, start, sandbox, store, state_limits, code):
@@ -185,7 +194,10 @@ class TestExactStates:
                 assert listing(copy, state_limits) == expected, name
 
     def test_changes_that_no_entry_shows_are_named(self, sandbox, store):
-        out(sandbox, "chmod 700 tests; mkfifo pipe; echo >a; ln a b; echo >>shop.py; mkdir new; echo >new/file")
+        out(
+            sandbox,
+            "chmod 700 tests; mkfifo pipe; echo >a; ln a b; echo >>shop.py; mkdir new; echo >new/file",
+        )
         with sandbox.snapshot() as snapshot:
             special = {path.removeprefix("/testbed/") for path in snapshot.special_changes()}
         assert special == {"tests", "pipe", "a", "b"}
@@ -205,7 +217,10 @@ class TestUsers:
         assert python(sandbox, as_other + "print(os.access('shop.py', os.W_OK))") == "False\n"
 
     def test_a_folder_that_is_closed_to_all_others_is_read_and_kept(self, start, sandbox, store):
-        out(sandbox, "mkdir -p shut/in; echo kept >shut/in/a; chown -R 1234 shut; chmod 0 shut/in/a shut/in shut")
+        out(
+            sandbox,
+            "mkdir -p shut/in; echo kept >shut/in/a; chown -R 1234 shut; chmod 0 shut/in/a shut/in shut",
+        )
         assert dict(sandbox.read(["/testbed/shut/in/a"])) == {"/testbed/shut/in/a": Entry(b"kept\n", 0)}
         with every_copy_of(sandbox, start, store) as copies:
             for name, copy in copies.items():

@@ -9,10 +9,14 @@ from itertools import pairwise
 import pytest
 
 from probe_resume import Message
-from probe_resume.pipeline.agents.checkpoints import saved_state, stored
+from probe_resume.pipeline.agents.checkpoints import saver
+from probe_resume.pipeline.agents.checkpoints.interface import going_back
 from probe_resume.pipeline.agents.meter import Meter
 from probe_resume.pipeline.agents.models.scripted import Call, Say, api_error
 from probe_resume.pipeline.core.errors import CapReached, HarnessFault
+from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
+from probe_resume.pipeline.runs.state_store import CannotSave
+from probe_resume.pipeline.sandbox.local.sandbox import LocalSandbox
 from support.arms import ACCEPT, SUBMIT, Clock, bash, output_in, player, reject, text_of
 from support.interrupted import Allowance, Killed, with_pauses
 from support.shop_agents import turn
@@ -37,8 +41,7 @@ def killed_at(play, folder, replies, *scripts, **options):
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "FREE_SECONDS", 10**6)  # however busy the machine is
+def folder(tmp_path):
     return tmp_path / "checkpoint"
 
 
@@ -136,43 +139,67 @@ def test_a_log_that_is_cut_anywhere_goes_on(play, folder, tmp_path):
     assert play(actor, checkpoint=cut, critic="none").actor == []
 
 
-@pytest.mark.parametrize("why", ["too large", "too slow", "damaged"])
-def test_where_files_are_not_saved_commands_are_run_again(play, folder, monkeypatch, why):
-    if why == "too large":
-        monkeypatch.setattr(saved_state, "MAX_BYTES", 1000)
-    if why == "too slow":
-        monkeypatch.setattr(stored, "FREE_SECONDS", -1)
-        monkeypatch.setattr(stored, "SHARE_OF_TIME", -1)
-    actor = steps(
-        bash("seq 1000 >big"), bash("cd /tmp; wc -l </testbed/big >count"), bash("cat count"), SUBMIT
-    )
-    killed_at(play, folder, 3, actor, critic="none")
-    for content in folder.glob("?" * 64) if why == "damaged" else ():
-        content.write_bytes(b"")
+def numbered(*commands):
+    """An actor each of whose commands leaves a token that never repeats, and which then prints them all."""
+    writes = (bash(f"{command}; {NOISE} | tee -a answer.txt") for command in commands)
+    return steps(*writes, SUBMIT)
+
+
+def test_a_state_that_cannot_be_saved_takes_the_conversation_back_too(play, folder, monkeypatch, caplog):
+    actor = numbered(":", "head -c 99999 /dev/urandom >big", ":", ":")
+    monkeypatch.setattr(LocalSandbox, "save", refusing_once_there_is("/testbed/big"))
+    killed_at(play, folder, 5, actor, critic="none")
+    assert "an interruption would take it back" in caplog.text
+
     played = play(actor, checkpoint=folder, critic="none")
-    assert (played.outputs("actor")[-1], len(played.actor)) == ("1000", 2)
-    assert "your last 2 command(s) were run again" in played.actor[0].messages[-1].text
+    assert len(played.actor) == 3  # the reply that asked for the big file is the last that was kept
+    assert played.answers()[0].split() == played.outputs("actor")
+    assert (played.meter.usage["actor"].replies, played.paid_twice.replies) == (5, 2)
 
 
-def test_a_pause_saves_what_was_not_saved_yet(play, folder, monkeypatch):
-    monkeypatch.setattr(stored, "FREE_SECONDS", -1)
-    monkeypatch.setattr(stored, "SHARE_OF_TIME", -1)
-    played, _ = with_pauses(play, folder, steps(bash(f"{NOISE} | tee answer.txt"), SUBMIT), critic="none")
-    assert played.answers() == played.outputs("actor")
+def refusing_once_there_is(path):
+    save = LocalSandbox.save
+
+    def refusing(sandbox, *arguments):
+        if dict(sandbox.read([path])):
+            raise CannotSave("the disk has no room for it")
+        return save(sandbox, *arguments)
+
+    return refusing
+
+
+@pytest.mark.parametrize("damage", ["emptied", "deleted"])
+def test_a_damaged_state_takes_the_trial_back_to_before_it(play, folder, damage):
+    actor = numbered(":", "head -c 99999 /dev/urandom >big", ":", ":")
+    killed_at(play, folder, 5, actor, critic="none")
+    big = max(CheckpointFolder(folder).states.path.iterdir(), key=lambda file: file.stat().st_size)
+    big.write_bytes(b"") if damage == "emptied" else big.unlink()
+    played = going_back(lambda: play(actor, checkpoint=folder, critic="none"))
+    assert (len(played.actor), played.paid_twice.replies) == (3, 2)
+    assert played.answers()[0].split() == played.outputs("actor")
+
+
+def test_no_command_is_run_again_after_a_pause(play, folder):
+    played, billed = with_pauses(play, folder, numbered(":", "truncate -s 300M big", ":"), critic="none")
+    assert played.answers()[0].split() == played.outputs("actor")
+    assert (billed, played.paid_twice.replies) == (4, 0)
+    assert (folder / "steps.jsonl").read_text().count('"run in sandbox') == 3
 
 
 @pytest.mark.slow
-def test_a_checkpoint_grows_with_what_is_new_and_drops_what_is_replaced(play, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "_BYTES_BETWEEN_SWEEPS", 0)
+def test_a_checkpoint_grows_with_what_is_new_and_drops_what_is_replaced(play, tmp_path, monkeypatch):
+    for name in ("_BYTES_WORTH_A_SWEEP", "_SECONDS_OF_SAVING_BETWEEN_SWEEPS", "_REST_PER_WORK"):
+        monkeypatch.setattr(saver, name, 0)
 
     def size_after(turns):
-        place = tmp_path / str(turns)
+        place = CheckpointFolder(tmp_path / str(turns) / "checkpoint")
         work = [bash(f"seq 500; echo {n} >file{n}; head -c 99999 /dev/urandom >big") for n in range(turns)]
-        play([*work, SUBMIT], checkpoint=place, critic="none")
-        assert sum(file.stat().st_size == 99999 for file in place.iterdir()) <= 2
-        return (place / "steps.jsonl").stat().st_size
+        play([*work, SUBMIT], checkpoint=place.path, critic="none")
+        sizes = [place.states.size([name]) for name in place.states.names()]
+        assert sum(size > 99999 for size in sizes) == 1
+        return place.length() + sum(size for size in sizes if size < 99999)
 
-    assert size_after(30) < 3 * size_after(10)
+    assert size_after(30) < 3.3 * size_after(10)
 
 
 @pytest.mark.slow
@@ -192,16 +219,23 @@ def test_the_fault_that_ended_one_try_does_not_end_the_next(play, folder):
 
 
 @pytest.mark.slow
-def test_a_live_claim_gets_its_processes_back(live_settings, shop_environment, folder, tmp_path):
+def test_a_live_claim_is_made_again_by_an_actor_who_knows_what_it_lost(
+    live_settings, shop_environment, folder, tmp_path
+):
     from probe_resume.pipeline.sandbox.backends import Backends
 
-    scripts = steps(bash("sleep 777 &"), SUBMIT), steps(bash(":", "candidate"), ACCEPT)
+    def actor(request):
+        last = request.messages[-1].text
+        return bash("sleep 777 &") if turn(request) == 0 or INTERRUPTED in last else SUBMIT
+
+    scripts = actor, steps(bash(":", "candidate"), ACCEPT)
     with Backends(live_settings) as backends:
         start = backends.choose(shop_environment, True).base(shop_environment)
         with start, player(start, tmp_path) as play:
             killed_at(play, folder, 4, *scripts)
-            [claim] = play(*scripts, checkpoint=folder).result.claims
-            with claim.state.fork() as sandbox:
+            played = going_back(lambda: play(*scripts, checkpoint=folder))
+            assert played.paid_twice.replies == 2  # its claim, and the critic's first
+            with played.result.claims[0].state.fork() as sandbox:
                 assert sandbox.processes() == ["sleep 777"]
 
 

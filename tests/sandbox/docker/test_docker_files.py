@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker import reading
 from probe_resume.pipeline.sandbox.interface import Entry, TooLarge, Wrecked
 
@@ -74,10 +75,18 @@ def test_a_read_only_fork_takes_files_and_deletions(snapshot):
     assert (result.output, result.exit_code) == ("1\neven\n", 1)
 
 
-def test_a_file_that_a_commit_would_take_for_a_deletion_is_refused(plain):
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("touch /etc/.wh.passwd", r"/etc/\.wh\.passwd"),
+        ("echo '127.0.0.1 shop' >>/etc/hosts", "a change to /etc/hosts"),
+        ("chmod 700 /", "the mode or owner of /"),
+    ],
+)
+def test_what_a_commit_would_lose_is_our_error(plain, change, named):
     with plain.fork() as sandbox:
-        sandbox.shell.run("touch /etc/.wh.passwd", 60)
-        with pytest.raises(Wrecked, match=r"/etc/\.wh\.passwd"):
+        sandbox.shell.run(change, 60)
+        with pytest.raises(HarnessFault, match=f"{named}.*--backend local"):
             sandbox.snapshot()
         assert sandbox.shell.run("echo alive", 60).output == "alive\n"
 

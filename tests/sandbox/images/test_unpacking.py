@@ -11,33 +11,27 @@ import pyarrow
 import pytest
 
 from probe_resume.pipeline.core.errors import BatchStopped
-from probe_resume.pipeline.sandbox.images import layer_writer, unpacking
+from probe_resume.pipeline.sandbox.images import layer_writer
 from probe_resume.pipeline.sandbox.images.layer_writer import BadLayer
 from probe_resume.pipeline.sandbox.images.unpacking import unpack_layer
 from probe_resume.pipeline.sandbox.interface import Entry
 from probe_resume.pipeline.sandbox.interruption import interruptible
-from probe_resume.pipeline.sandbox.layers.stack import LayerStack
+from probe_resume.pipeline.sandbox.layers import reading
 from support.lookalike_archives import file, folder, hard_link, layer, link, member, sha256, write_layout
 
 
 def unpack(tar, target, packed=None):
     target.mkdir()
-    unpack_layer(io.BytesIO(packed or tar), sha256(tar), target)
+    unpack_layer(io.BytesIO(packed or tar), sha256(tar), target, None)
     return target
 
 
 def shown(tmp_path, layers):
     """Every path that a stack of layers shows."""
     (tmp_path / "empty").mkdir(exist_ok=True)
-    stack = LayerStack([tmp_path / "empty", *layers])
-    return dict(stack.read(stack.changes_since(LayerStack([tmp_path / "empty"]))))
-
-
-@pytest.fixture(params=["small", "large"])
-def any_size(request, monkeypatch):
-    """A large layer is written by a process of its own."""
-    if request.param == "large":
-        monkeypatch.setattr(unpacking, "_WORTH_A_PROCESS", 4)
+    stack = [tmp_path / "empty", *layers]
+    paths = list(reading.changes(stack, stack[:1]))
+    return dict(zip(paths, reading.read_some(stack, paths), strict=True))
 
 
 @pytest.fixture
@@ -97,7 +91,7 @@ def test_a_whiteout_spares_its_own_layer(tmp_path, hidden_first):
 
 
 @pytest.mark.parametrize("compress", [gzip.compress, lambda tar: pyarrow.compress(tar, "zstd", asbytes=True)])
-def test_keeps_content_dates_hard_links_and_odd_names(tmp_path, compress, any_size):
+def test_keeps_content_dates_hard_links_and_odd_names(tmp_path, compress):
     odd = "./é " + os.fsdecode(b"\xff") + "x" * 200
     tar = layer(folder("bin", 0o555), file("bin/a", b"text"), hard_link(odd, "./bin/a"))
     root = unpack(tar, tmp_path / "layer", compress(tar))
@@ -113,7 +107,8 @@ def test_headers_are_read_as_tarfile_reads_them_even_if_damaged(form):
             header = kind.frombuf(block, "utf-8", "surrogateescape")
         except tarfile.HeaderError as error:
             return type(error)
-        return header.name.rstrip("/"), header.type, header.linkname, header.mode, header.size, header.mtime
+        numbers = header.mode, header.uid, header.gid, header.size, header.mtime
+        return header.name.rstrip("/"), header.type, header.linkname, numbers
 
     chance = random.Random(0)
     names = ["a", "é\n\udcff", "x" * 100, "p" * 155 + "/" + "x" * 99]
@@ -130,13 +125,13 @@ def test_headers_are_read_as_tarfile_reads_them_even_if_damaged(form):
                 assert read(layer_writer._Header, block) == read(tarfile.TarInfo, block)
 
 
-def test_makes_no_device_privileged_program_or_overlay_attribute(tmp_path):
+def test_keeps_set_id_bits_and_makes_no_device_or_overlay_attribute(tmp_path):
     redirected = folder("redirected")
     redirected[0].pax_headers = {"SCHILY.xattr.user.overlay.redirect": "/elsewhere"}
     tar = layer(member("null", tarfile.CHRTYPE), file("su", mode=0o6755), redirected)
     root = unpack(tar, tmp_path / "layer")
     assert sorted(os.listdir(root)) == ["redirected", "su"]
-    assert (root / "su").stat().st_mode == 0o100755
+    assert (root / "su").stat().st_mode == 0o106755
     assert "user.overlay.redirect" not in os.listxattr(root / "redirected")
 
 
@@ -156,7 +151,7 @@ def test_makes_no_device_privileged_program_or_overlay_attribute(tmp_path):
         lambda victim: [file(".wh...")],
     ],
 )
-def test_refuses_a_path_that_leads_out(tmp_path, victim, members, any_size):
+def test_refuses_a_path_that_leads_out(tmp_path, victim, members):
     with pytest.raises(BadLayer):
         unpack(layer(*members(victim)), tmp_path / "layer")
 
@@ -180,12 +175,12 @@ def test_never_follows_a_link_or_an_absolute_path(tmp_path, victim, members):
     [layer(file("a", b"other")), gzip.compress(layer(file("a", b"text")))[:40], b"not a tar"],
     ids=["another's content", "cut off", "no tar"],
 )
-def test_refuses_what_is_not_the_layer_that_its_digest_names(tmp_path, packed, any_size):
+def test_refuses_what_is_not_the_layer_that_its_digest_names(tmp_path, packed):
     with pytest.raises(BadLayer):
         unpack(layer(file("a", b"text")), tmp_path / "layer", packed)
 
 
-def test_refuses_a_file_larger_than_the_disk_before_writing_it(tmp_path, any_size):
+def test_refuses_a_file_larger_than_the_disk_before_writing_it(tmp_path):
     header, _ = file("huge")
     header.size = 2**60
     with pytest.raises(OSError, match="no room"):
