@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 def as_an_earlier_release_left_it(out, misjudged=True, has_states=False):
     """With another grader, which may have failed every claim."""
-    for state in () if has_states else out.rglob("*.state"):
+    for state in () if has_states else out.rglob("*.state.json"):
         state.unlink()
     wrong = {"resolved": False} if misjudged else {}
     for file in out.rglob("*.grade.json"):

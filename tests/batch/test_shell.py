@@ -33,7 +33,8 @@ def test_claims_are_entered_from_their_states_within_the_budget_or_else_their_pa
     run, out, seen_in, caplog
 ):
     first = bash("head -c 700000 /dev/urandom >/opt/outside; echo '# looked' >>shop.py")
-    with ScriptedServer(playing(first, SUBMIT, bash(MEND), SUBMIT)) as server:
+    second = bash(f"head -c 700000 /dev/urandom >/opt/outside; {MEND}")
+    with ScriptedServer(playing(first, SUBMIT, second, SUBMIT)) as server:
         run(base_url=server.base_url, keep_states_mb=1)
     look = f"{PROBE}; grep -c looked shop.py; ls /opt | grep outside"
     assert seen_in(out, look, claim=2, trial=0, model="m").split() == ["15", "1", "outside"]

@@ -1,7 +1,7 @@
 import pytest
 
 from probe_resume.pipeline.study.figures import ClaimedState, EarlyState, Opinion, critic_figures
-from probe_resume.pipeline.study.paths import turns_at_depths
+from probe_resume.pipeline.trial.states import turns_at_depths
 
 
 def claimed(task, resolved, first, second, baseline=True):

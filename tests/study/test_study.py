@@ -164,7 +164,7 @@ def test_another_critic_model_is_asked_anew(run, study):
 
 
 def forget_states(run):
-    for state in run.rglob("*.state"):
+    for state in run.rglob("*.state.json"):
         state.unlink()
 
 
@@ -173,16 +173,16 @@ def test_a_command_line_agent_is_studied_from_its_kept_states(make_run, study, t
         f"start = {json.dumps(MEND + ' # $task')}\nresume = ': $feedback'\n"
     )
     run = make_run(in_order(), agent=str(agent), critic="none")
-    [state] = run.rglob("*.state")
-    assert state.stat().st_size < 10_000  # without the agent's program
+    assert (
+        0 < sum(file.stat().st_size for file in run.glob("trials/*/*/*/states/*")) < 10_000
+    )  # without the agent's program
     found = study(run, critic=["tests"], check=WORKS)
     assert (found.states, found.dropped) == (1, 0)
 
 
-def test_a_state_that_is_graded_otherwise_when_rebuilt_is_dropped_and_counted(run, study):
-    for transcript in run.glob("trials/*/*/*/transcript.jsonl"):
-        # One passing state now fails, and one failing state now fails another test too.
-        transcript.write_text(transcript.read_text().replace("| tee plan", "> shop.py"))
+def test_no_state_is_rebuilt_from_its_commands(run, study):
+    for state in run.rglob("turn-*.state.json"):
+        state.unlink()
     requests = []
     found = study(run, requests=requests, continuations=1)
     assert (found.states, found.dropped) == (2, 0)  # they were kept
@@ -190,9 +190,26 @@ def test_a_state_that_is_graded_otherwise_when_rebuilt_is_dropped_and_counted(ru
 
     remove(run / "study")
     forget_states(run)
+    for grade in run.rglob("claim-1.grade.json"):
+        grade.write_text(grade.read_text().replace('"patch_is_whole":true', '"patch_is_whole":false'))
     requests = []
     found = study(run, requests=requests, continuations=1)
     assert (found.states, found.dropped, requests) == (0, 2, [])
+
+
+def test_a_claim_that_is_only_its_patch_needs_no_kept_state(run, study):
+    forget_states(run)
+    found = study(run)
+    assert (found.states, found.dropped) == (2, 0)
+
+
+def test_a_state_that_is_now_graded_otherwise_is_dropped_and_counted(run, study):
+    for grade in run.rglob("claim-1.grade.json"):
+        grade.write_text(
+            re.sub(r'"failures":\[', '"failures":["other",', grade.read_text()).replace(",]", "]")
+        )
+    found = study(run)
+    assert (found.states, found.dropped) == (0, 2)
 
 
 SNAPSHOT, RESTORE, SPOIL = Call("snapshot", {}), Call("restore", {}), bash("echo '1 / 0' >> shop.py")
@@ -216,13 +233,12 @@ HISTORIES = {
 
 
 @pytest.mark.parametrize("name", HISTORIES)
-def test_every_claim_of_every_strategy_is_rebuilt(make_run, study, name):
+def test_every_claim_of_every_strategy_is_restored(make_run, study, name):
     options, steps = HISTORIES[name]
     if options.get("terminal"):
         require("tmux")
     run = make_run(in_order(*steps), **options)
     [result] = probe_resume.read_results(run)
-    forget_states(run)
     found = study(run, critic=["tests"], check=f"{WORKS} | grep -q 'is [17]'")
     assert (found.states, found.dropped) == (len(result.claims), 0)
     assert found.passing == sum(claim.resolved for claim in result.claims) == 1

@@ -36,14 +36,12 @@ _ABOUT = "%p %y %m %U:%G mtime=%T@"
 # The raw attributes hold all that `getfacl` shows, and few images have that program.
 _CONTENT = """
 import hashlib, os, sys
-first_names = {}
 for path in sorted(sys.stdin.buffer.read().split(b"\\0")[:-1]):
     status = os.lstat(path)
     names = sorted(name for name in os.listxattr(path, follow_symlinks=False) if "selinux" not in name)
     said = [(name, os.getxattr(path, name, follow_symlinks=False)) for name in names]
     if os.path.isfile(path) and not os.path.islink(path):
         said.append(hashlib.sha256(open(path, "rb").read()).hexdigest())
-        said.append(first_names.setdefault(status.st_ino, path))
         print(path, said, "sparse=%s" % (status.st_blocks * 512 < status.st_size // 2))
     elif said:
         print(path, said)

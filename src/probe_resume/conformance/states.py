@@ -122,10 +122,11 @@ class TestExactStates:
                 ]
 
     def test_hard_links_stay_one_file(self, start, sandbox, store):
-        out(sandbox, "echo 1 >a; ln a /tmp/b")
+        out(sandbox, "echo 1 >a; ln a /tmp/b; ln shop.py twin.py")
         with every_copy_of(sandbox, start, store) as copies:
             for name, copy in copies.items():
                 assert out(copy, "echo 2 >>a; cat /tmp/b; stat -c %h a") == "1\n2\n2\n", name
+                assert out(copy, "test shop.py -ef twin.py && echo 3 >twin.py && cat shop.py") == "3\n", name
 
     def test_a_resumed_sandbox_renames_the_folders_that_it_made(self, start, sandbox, store):
         out(sandbox, "mkdir -p made/below")

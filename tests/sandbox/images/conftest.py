@@ -13,7 +13,7 @@ from probe_resume.pipeline.sandbox.settings import SandboxSettings
 def shell_layer(tmp_path_factory):
     """The least that a sandbox runs on. Like real images, it has no /etc/hosts, /proc or /dev."""
     root, buffer = tmp_path_factory.mktemp("root"), io.BytesIO()
-    Toolset(programs="bash cat", data="").copy_to(root)
+    Toolset(programs="bash cat stat", data="").copy_to(root)
     with tarfile.open(fileobj=buffer, mode="w") as tar:
         tar.add(root, ".", filter=lambda info: None if info.name in ("./etc", "./proc", "./dev") else info)
     return buffer.getvalue()
