@@ -27,7 +27,7 @@ from probe_resume.pipeline.trial.jobs import (
 )
 from probe_resume.pipeline.trial.options import GradingOptions
 from probe_resume.pipeline.trial.plan import Trial, tiers_of
-from probe_resume.pipeline.trial.regrade import not_regraded, without_regrading
+from probe_resume.pipeline.trial.regrade import not_regraded
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Regrading:
     set_aside: set[TrialKey]  # the trials whose present result does not stand
     failed_before: set[str]  # the ids of the tasks that have an error
     trials: list[Trial] = field(default_factory=list)  # each with a Regrade job
-    results: list[Result] = field(default_factory=list)  # of the trials that cannot be regraded
+    results: list[Result] = field(default_factory=list)  # errors, for the trials whose task cannot be had
 
     @property
     def covered(self) -> set[TrialKey]:
@@ -69,7 +69,9 @@ def plan_regrading(
         if key not in by_key:
             others.append(earlier)
         elif earlier.is_scored:  # the command itself tries the others again, and may solve them
-            regrading.trials.append(_regrading_of(by_key[key], earlier, manifest))
+            trial = by_key[key]
+            assert not isinstance(trial.job, Regrade)
+            regrading.trials.append(replace(trial, job=_regrading_of(trial.job, earlier, manifest)))
     if others:
         _add_from_folder(regrading, others, folder, manifest, options)
     return regrading
@@ -119,13 +121,10 @@ def _add_from_folder(
             fate = "has changed since the run" if name in tasks else f"is not in {manifest.source}"
             why = f"The task {fate}. Give `regrade` the tasks to use with --tasks."
             regrading.results.append(not_regraded(earlier, why))
-        elif job := jobs.job_of(earlier, folder.trial(earlier.key)):
-            loaded = tasks[name].changed(tier=earlier.tier, labels=earlier.labels)
-            trial = Trial(loaded, grading, earlier.model, earlier.trial, job)
-            regrading.trials.append(_regrading_of(trial, earlier, manifest))
         else:
-            why = "Its patch is not stored. Continue the run to grade it."
-            regrading.results.append(without_regrading(earlier, why))
+            job = _regrading_of(jobs.job_of(earlier, folder.trial(earlier.key)), earlier, manifest)
+            loaded = tasks[name].changed(tier=earlier.tier, labels=earlier.labels)
+            regrading.trials.append(Trial(loaded, grading, earlier.model, earlier.trial, job))
 
 
 class _StoredJobs:
@@ -151,6 +150,5 @@ class _StoredJobs:
         return Review(agents, file.read_bytes()) if agents else GradePatch(file.read_bytes())
 
 
-def _regrading_of(trial: Trial, earlier: Result, manifest: RunManifest) -> Trial:
-    assert not isinstance(trial.job, Regrade)
-    return replace(trial, job=Regrade(trial.job, earlier, earlier.instance_id in manifest.changed_tasks))
+def _regrading_of(job: NewJob | None, earlier: Result, manifest: RunManifest) -> Regrade:
+    return Regrade(job, earlier, task_has_changed=earlier.instance_id in manifest.changed_tasks)

@@ -46,7 +46,7 @@ NewJob = Validate | GradeReference | GradePatch | Solve | Review
 class Regrade:
     """Grade again what another job left in the trial's folder. No model is called."""
 
-    original: NewJob
+    original: NewJob | None  # None: it had a patch, which is not stored
     earlier: Result
     task_has_changed: bool = False  # since the original job was done
 

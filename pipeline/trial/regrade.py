@@ -12,7 +12,10 @@ from probe_resume.pipeline.trial.states import trim_states
 
 
 def regrade(trial: Trial, job: Regrade, task: PreparedTask, folder: TrialFolder) -> Result:
+    """The trial's result by today's grader, for a task that has just passed validation."""
     original = job.original
+    if original is None:
+        return _with_nothing_to_grade(job.earlier, "Its patch is not stored. Continue the run to grade it.")
     if not isinstance(original, Solve | Review):
         return grade_prediction(trial, original, task, folder)
     loop = folder.loop_record()
@@ -21,13 +24,13 @@ def regrade(trial: Trial, job: Regrade, task: PreparedTask, folder: TrialFolder)
     elif loop and (claims := stored_claims(folder)):
         result = grade_claims(trial, claims, task, folder)
     else:
-        return without_regrading(job.earlier, "No claim is stored. Continue the run to solve this trial.")
+        return _with_nothing_to_grade(job.earlier, "No claim is stored. Continue the run to solve it.")
     result = audit_again(result, job, task, original.agents.command_timeout)
     trim_states(folder, loop, original.agents.keep_states_mb)
     return result
 
 
-def without_regrading(earlier: Result, why: str) -> Result:
+def _with_nothing_to_grade(earlier: Result, why: str) -> Result:
     """The result of a trial that has nothing stored to grade. Any grades that it had stand, marked."""
     if earlier.outcome == "error":
         return earlier

@@ -7,13 +7,19 @@ from pathlib import Path
 import pytest
 
 import probe_resume
+from probe_resume import InputError
+from probe_resume.pipeline.agents.models.scripted import ScriptedServer
 from probe_resume.pipeline.runs.manifest import read_run_manifest
-from support.shop import write_tasks
-from support.shop_agents import rows
+from support.shop import BROKEN, HIDDEN_TEST, MENDED, PYTHON, VISIBLE_TEST, patch, shop_row, write_tasks
+from support.shop_agents import mending, rows
 
 pytestmark = pytest.mark.slow
 
 FORMAT_1 = Path(__file__).with_name("format-1")
+# Each of its tasks has one passing claim: `plain` is only a patch, `outside` has a file outside the
+# repository, and `pipe` needs a named pipe. The trial of `paused` stopped at a cost cap after one reply.
+FORMAT_2 = Path(__file__).with_name("format-2")
+same_python = pytest.mark.skipif(PYTHON != "3.11", reason="the stored run's tasks name Python 3.11")
 
 
 def test_a_run_and_a_task_manifest_of_format_1(cli, tmp_path):
@@ -34,3 +40,74 @@ def test_a_run_of_format_1_keeps_its_grades_since_it_kept_no_states(tmp_path, ca
     assert (new["format"], new["outcome"], new["cost_usd"]) == (3, "resolved", old["cost_usd"])
     claims = [(each["verdict"], each["resolved"], each["earlier_grade"]) for each in new["claims"]]
     assert claims == [("reject", False, True), ("accept", True, True)]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def grades(run):
+    return {row["instance_id"]: (row["outcome"], row["claims"][0]["earlier_grade"]) for row in rows(run)}
+
+
+@pytest.fixture
+def run_2(tmp_path):
+    return shutil.copytree(FORMAT_2 / "run", tmp_path / "run")
+
+
+@pytest.fixture
+def tasks_2(tmp_path):
+    return write_tasks(tmp_path, *map(shop_row, ("plain", "outside", "pipe", "paused")))
+
+
+REGRADED = {"plain": ("resolved", False), "outside": ("resolved", True), "pipe": ("resolved", True)}
+
+
+def test_a_run_of_format_2_is_read_without_a_change(cli, run_2, tmp_path):
+    report = json.loads(cli("report", run_2, "--json", "--html", tmp_path / "report.html").stdout)
+    assert (report["overall"]["resolved"], report["paid_twice"]["replies"]) == (3, 0)
+    assert json.loads(cli("status", run_2, "--json").stdout)["finished"] == 3
+    assert cli("export", run_2, "--out", tmp_path / "exported").returncode == 0
+    assert len((tmp_path / "exported/predictions/m.trial-0.jsonl").read_text().splitlines()) == 3
+    assert contents(run_2) == contents(FORMAT_2 / "run")
+
+
+@same_python
+def test_a_run_of_format_2_is_regraded_only_where_a_patch_is_the_claim(run_2, tasks_2, tmp_path, cache):
+    probe_resume.regrade(run_2, tmp_path / "new", tasks=str(tasks_2), cache=cache)
+    assert grades(tmp_path / "new") == REGRADED
+    assert contents(run_2) == contents(FORMAT_2 / "run")
+    assert list((tmp_path / "new").rglob("*.state")) == []
+
+
+def test_a_patch_of_format_2_can_fail_a_task_that_was_changed(run_2, tmp_path, cache):
+    stricter = patch("tests/test_shop.py", VISIBLE_TEST, HIDDEN_TEST + "    assert bill.__doc__\n")
+    documented = patch("shop.py", BROKEN, MENDED.replace(":\n", ':\n    "Doc."\n'))
+    tasks = write_tasks(tmp_path, shop_row("plain", test_patch=stricter, patch=documented))
+    probe_resume.regrade(run_2, tmp_path / "new", tasks=str(tasks), cache=cache)
+    assert grades(tmp_path / "new")["plain"] == ("unresolved", False)
+
+
+@same_python
+def test_an_unfinished_run_of_format_2_goes_on(run_2, tasks_2, cache):
+    with ScriptedServer(mending) as server:
+        options = {"model": "m", "base_url": server.base_url, "price": "1000,2000", "critic": "none"}
+        options |= {"backend": "local", "cache": cache}
+        with pytest.raises(InputError, match="--max-rounds was 6"):
+            probe_resume.run(tasks_2, run_2, max_rounds=2, **options)
+        assert json.loads((run_2 / "manifest.json").read_text())["format"] == 2
+        probe_resume.run(tasks_2, run_2, **options)
+        assert probe_resume.run(tasks_2, run_2, **options).outcomes == {"resolved": 4}
+    assert grades(run_2) == REGRADED | {"paused": ("resolved", False)}
+    assert json.loads((run_2 / "manifest.json").read_text())["format"] == 3
+    [summary] = probe_resume.report(run_2).models.values()
+    assert (len(server.requests), summary.paid_twice.replies, summary.unscored_cost_usd) == (2, 1, 0)
+
+
+def test_an_excluded_prediction_whose_patch_was_not_stored_stays_excluded(tmp_path, cache):
+    tasks = write_tasks(tmp_path, shop_row(patch=patch("shop.py", BROKEN, BROKEN + "# no fix\n")))
+    prediction = {"instance_id": "shop", "model_name_or_path": "m", "model_patch": "a patch"}
+    (tmp_path / "patches.jsonl").write_text(json.dumps(prediction))
+    probe_resume.grade(tasks, tmp_path / "patches.jsonl", tmp_path / "old", cache=cache)
+    (tmp_path / "old/trials/shop/m/0/claim-1.patch").unlink()  # format 1 stored it only after validation
+    assert probe_resume.regrade(tmp_path / "old", tmp_path / "new", cache=cache).outcomes == {"excluded": 1}
