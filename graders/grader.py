@@ -60,7 +60,7 @@ class Grader(ABC):
 
     @abstractmethod
     def unstated(self, statement: str) -> tuple[str, ...]:
-        """The names and strings that the hidden tests need, and that an agent could only guess."""
+        """The names and strings that the hidden tests seem to need, and that nobody was told."""
 
     @property
     def has_reference(self) -> bool:

@@ -85,7 +85,7 @@ class ResettingGrader(Grader):
             return graded.amended(tamper_signs=signs), tests.observed(run) if observe else Observed()
 
     def unstated(self, statement: str) -> tuple[str, ...]:
-        hidden = {**self.hidden(), **self.tests().files}
+        hidden = self.hidden() or self.tests().files  # beside hidden tests, the rest only runs them
         return find_unstated(statement, self.initial, self.fix_files(), hidden, self.listed)
 
     def own_reference(self) -> Grade:

@@ -1,6 +1,6 @@
-"""Names and strings that the hidden tests need, that only the reference brings, and that nobody was told.
+"""Names and strings that the hidden tests use, that only the reference brings, and that nobody was told.
 
-An agent can only guess them. They are found by reading the two patches: no test runs, and no model.
+They are found by reading the two patches, so they are only suspects. renaming.py puts them to the test.
 """
 
 import ast
@@ -27,6 +27,7 @@ _DECLARATION = re.compile(
     r"\b(?:func(?: \([^)]*\))?|fn|def|function|class|struct|type|interface|enum|trait|const|let|var) +(\w+)"
     r"|\b(\w+) ?\([^()\n]*\)(?: throws [\w, ]+|: [\w<>\[\]]+)? ?\{"
 )
+_GO_VARIABLES = re.compile(r"\b(?:(\w++), )?(\w++) :=")
 # What varies in a message, and what stands for it in a test's pattern.
 _HOLE = re.compile(
     r"%(?:\(\w+\))?[-#\d.]*[a-z]|\$?\{[^{}]*\}|\.[*+]\??|\\[dswDSW](?:[*+]|\b)|\\n\b|\n|^\^|\$$"
@@ -67,10 +68,10 @@ def find_unstated(
     keywords = {name for _, name in source.parameters & tests.keywords}
     # An everyday word is all over any statement and repository, which does not make it a parameter's name.
     everyday = {name for name in keywords if _PLAIN_WORD.fullmatch(name)}
-    names = {x for x in names | (keywords - everyday) if not (x.endswith("__") or _has(statement, x))}
+    names = {x for x in names | (keywords - everyday) if not (x.endswith("__") or _gives_name(statement, x))}
     strings = _shared(source.strings, tests.strings, _expected_output(hidden, initial))
     searches = {name: ["-w", "-e", name] for name in names}
-    searches |= {x: _search_for(x) for x in strings if x not in searches and not _has(statement, x)}
+    searches |= {x: _search_for(x) for x in strings if x not in searches and not _gives_string(statement, x)}
     found = {x for x in everyday if not _names_parameter(statement, x)} | _absent(searches, initial)
     return tuple(sorted(found))
 
@@ -95,9 +96,10 @@ def _read(path: str, data: bytes, listed: Collection[str], old_lines: set[bytes]
     if not path.endswith(".py"):
         text = data.decode(errors="replace")
         code = _TOKEN.sub(" ", text)
+        variables = {name for names in _GO_VARIABLES.findall(code) for name in names}
         return _Code(
             defined={"".join(groups) for groups in _DECLARATION.findall(code)},
-            used=set(re.findall(r"\b[A-Za-z_]\w*", code)),
+            used=set(re.findall(r"\b[A-Za-z_]\w*", code)) - variables,
             strings={"".join(groups) for groups in _TOKEN.findall(text)},
         )
     reader = _PythonReader(
@@ -118,6 +120,7 @@ class _PythonReader(ast.NodeVisitor):
         self._listed_words = set(re.findall(r"\w+", self._listed))
         self._class = ""
         self._in_function = False
+        self._variables: set[str] = set()  # of the functions that are being read
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
         if self._is_unlisted_test(node):
@@ -125,9 +128,10 @@ class _PythonReader(ast.NodeVisitor):
         owner = self._class if node.name in ("__init__", "__new__") else node.name
         self.code.defined.add(node.name)
         self.code.parameters |= {(owner, each.arg) for each in (*node.args.args, *node.args.kwonlyargs)}
-        outer, self._in_function = self._in_function, True
+        outer = self._in_function, self._variables
+        self._in_function, self._variables = True, self._variables | _variables_of(node)
         self.generic_visit(node)
-        self._in_function = outer
+        self._in_function, self._variables = outer
 
     visit_AsyncFunctionDef = visit_FunctionDef
 
@@ -140,6 +144,8 @@ class _PythonReader(ast.NodeVisitor):
         self._class = outer
 
     def visit_Name(self, node: ast.Name) -> None:
+        if node.id in self._variables:
+            return
         if isinstance(node.ctx, ast.Load):
             self.code.used.add(node.id)
         elif not self._in_function:
@@ -185,9 +191,20 @@ class _PythonReader(ast.NodeVisitor):
         return node.name not in self._listed_words and not (summary and summary in self._listed)
 
 
+def _variables_of(function: ast.AST) -> set[str]:
+    """Its parameters and whatever it assigns to."""
+    names = set()
+    for node in ast.walk(function):
+        if isinstance(node, ast.arg):
+            names.add(node.arg)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+    return names
+
+
 def _expected_output(hidden: Files, initial: Snapshot) -> str:
-    """The hidden files of the repository that are no code."""
-    inside = re.compile(rf"{re.escape(initial.workdir.rstrip('/'))}/(?!\.git/)")
+    """The hidden files of the repository that are neither code nor a script that runs the tests."""
+    inside = re.compile(rf"{re.escape(initial.workdir.rstrip('/'))}/(?!\.git/|.*\.sh$)")
     files = (y.data for x, y in hidden.items() if y and inside.match(x) and not _is_code(x, y.data))
     return b"\n".join(data[:_MAX_FILE_BYTES] for data in files).decode(errors="replace")
 
@@ -225,6 +242,18 @@ def _has(text: str, part: str) -> bool:
     part = re.sub(r"\s+", " ", part).rstrip(".:,")
     start, end = (r"\b" if re.match(r"\w", edge) else "" for edge in (part[:1], part[-1:]))
     return part in text and bool(re.search(start + re.escape(part) + end, text))
+
+
+def _gives_name(statement: str, name: str) -> bool:
+    """As it is, or as the option that sets it."""
+    return _has(statement, name) or _has(statement, f"--{name.replace('_', '-')}")
+
+
+def _gives_string(statement: str, text: str) -> bool:
+    """As it is. A route, a path or a selector is also given where each of its parts is."""
+    parts = re.findall(r"[^/#?=&]+", text)
+    is_put_together = " " not in text and parts != [text]
+    return _has(statement, text) or (is_put_together and all(_has(statement, part) for part in parts))
 
 
 def _names_parameter(statement: str, name: str) -> bool:

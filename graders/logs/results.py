@@ -44,7 +44,7 @@ class LogResults:
                 self._by_other_id[self.steady_id(other)].append((other, status))
 
     def steady_id(self, test: str) -> str:
-        return _ADDRESS.sub("…", self._format.steady_id(test))
+        return _ADDRESS.sub("…", self._format.steady_id(test)).strip()
 
     def is_doctest(self, test: str) -> bool:
         return self._format.is_doctest(self.steady_id(test))

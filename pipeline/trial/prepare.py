@@ -8,6 +8,7 @@ from probe_resume.graders.answer_key import HarborVerifier, Unsupported
 from probe_resume.graders.choose import grader_for
 from probe_resume.graders.grader import Grader
 from probe_resume.graders.harbor.start import verifier_start
+from probe_resume.graders.renaming import confirmed_unstated
 from probe_resume.pipeline.core.errors import InputError, Ungradable
 from probe_resume.pipeline.core.phases import phase
 from probe_resume.pipeline.runs.trial_folder import EnvironmentRecord
@@ -84,7 +85,8 @@ class PreparedTask(Resource):
                 repeats = 0 if self._grading.no_validate else self._grading.repeats
                 self._validate(self.grader, repeats)
                 if repeats:
-                    self.unstated = self.grader.unstated(self._loaded.task.statement)
+                    key, statement = self._loaded.key, self._loaded.task.statement
+                    self.unstated = confirmed_unstated(self.grader, key, statement, self.cache)
                 self._validated = True
 
     def close(self) -> None:

@@ -59,6 +59,7 @@ def test_an_id_must_pass_as_often_as_on_the_reference(parser, test, passing):
         ),
         ("vitest", "a.js > waits 5ms", " ✓ a.js > waits 5ms", " ✓ a.js > waits 5ms 301ms"),
         ("vitest", "a.js (2 tests)", " ✓ a.js (2 tests) 3ms", " ✓ a.js (2 tests) 4ms 9 MB heap used"),
+        ("vitest", "a.js > is ", " ✓ a.js > is  1ms", " ✓ a.js > is "),
         ("jest", "waits (5 ms)", "  ✓ waits (5 ms) (6 ms)", "  ✓ waits (5 ms)"),
         (
             "gotest",
