@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
-from itertools import accumulate
 
 from probe_resume.pipeline.sandbox.interface import Change, Entry, Files, Sandbox, Snapshot, TooLarge
 
@@ -64,7 +63,10 @@ def _is_opened_up(old: Entry, new: Entry) -> bool:
 
 def parents(path: str) -> list[str]:
     """The folders above a path, nearest first, without the root."""
-    return list(accumulate(path.split("/")[:-1], "{}/{}".format))[path.startswith("/") :][::-1]
+    folders = []
+    while path := path.rpartition("/")[0]:
+        folders.append(path)
+    return folders
 
 
 def stack(*layers: Files) -> Files:

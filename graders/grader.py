@@ -113,6 +113,9 @@ class Grader(ABC):
 
     def grade_patch(self, patch: bytes, origin: tuple[Snapshot, Graded] | None = None) -> Graded:
         """`origin` is the state that the patch was taken from. Its grade stands if the patch is all."""
+        already = origin[1].patch_alone if origin else None
+        if already and already[0] == patch:
+            return already[1]
         if not patch.strip():
             return unresolved("empty_patch", "The patch is empty.")
         try:

@@ -1,7 +1,7 @@
 """What a grader gives back, and the part of it that validation and the recording of downloads use."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from probe_resume.graders.candidate import Candidate
@@ -15,9 +15,10 @@ class Graded:
 
     grade: Grade
     log: str = ""
+    patch_alone: "tuple[bytes, Graded] | None" = None  # a state's own patch, if that was graded on the way
 
     def amended(self, **fields: object) -> "Graded":
-        return Graded(self.grade.model_copy(update=fields), self.log)
+        return replace(self, grade=self.grade.model_copy(update=fields))
 
 
 def unresolved(reason: str, detail: str, log: str = "") -> Graded:

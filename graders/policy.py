@@ -3,9 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache
 
 from probe_resume.graders.answer_key import AnswerKey
+from probe_resume.graders.beyond_patch import BeyondPatch
 from probe_resume.graders.candidate import Candidate
 from probe_resume.graders.evidence import was_stopped
 from probe_resume.graders.grader import Grader
@@ -13,15 +15,24 @@ from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.ids import doctest_files, files_of
 from probe_resume.graders.interface import Graded, unresolved
 from probe_resume.graders.judge import some
-from probe_resume.graders.reset import Layout, Observed, Reset, Roles, looks_like_test, reset_paths
+from probe_resume.graders.reset import Evidence, Layout, Observed, Reset, Roles, Undo
+from probe_resume.graders.second_runs import SecondRuns
+from probe_resume.graders.tampering import Tampering, rewritten, signs_in
 from probe_resume.graders.unstated import find_unstated
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.records import Grade
 from probe_resume.pipeline.sandbox.interface import MAX_READ_BYTES, Files, Snapshot, Wrecked
 
 _MAX_LOG_KEPT = 64 * 2**20
-_Undo = Callable[[Candidate], Files]
-_Runner = Callable[[Candidate, _Undo], Graded]
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """The grade of one run, with what else had to be read while its sandbox was open."""
+
+    graded: Graded
+    is_from_log: bool = False  # so nothing shows that the tests ran, but the text that was printed
+    old_products: Collection[str] = ()
 
 
 class ResettingGrader(Grader):
@@ -33,7 +44,7 @@ class ResettingGrader(Grader):
         self.tested = initial  # the start of the sandbox in which the tests run
         # Not cached_property, which before Python 3.12 would make every other task wait.
         self.hidden = cache(self.hidden_files)
-        self._reset = cache(lambda: self._reset_for(self.fix_files, lambda: self._observed_run()[1]))
+        self._reset = cache(self._reset_for_candidates)
         self._observed_run = cache(self._observe)
 
     @abstractmethod
@@ -65,10 +76,36 @@ class ResettingGrader(Grader):
         return self.run_solution(Candidate(self.initial, files=fix), lambda: fix)[0]
 
     def run_tests(self, candidate: Candidate, reference: Grade | None, limit: float | None) -> Graded:
-        run = partial(self._run, reference=reference, limit=limit)
-        candidate = self._reset().narrowed(candidate)
-        graded = run(candidate, self._reset().undo)
-        return (self._confirmed if graded.grade.resolved else self._explained)(graded, candidate, run)
+        def run(state: Candidate, undo: Callable[[Candidate], Undo]) -> Graded:
+            return self._run(state, undo, reference, limit).graded
+
+        reset = self._reset()
+        candidate = reset.narrowed(candidate)
+        first = self._run(candidate, reset.undo, reference, limit)
+        second_runs = SecondRuns(candidate, reset, run, self.solution)
+        graded = first.graded
+        if not graded.grade.resolved:
+            return second_runs.explain_failure(graded)
+        graded = second_runs.check_results_are_fresh(graded, first.old_products)
+        if graded.grade.resolved:
+            graded = second_runs.check_test_material(graded, self._has_doctests)
+        if graded.grade.resolved and first.is_from_log:
+            graded = second_runs.check_build_settings(graded)
+        return graded
+
+    def grade_state(self, state: Snapshot) -> Graded:
+        """Where the state and its own patch disagree, the files that make the difference are looked into."""
+        graded = super().grade_state(state)
+        has_own_sandbox = self.tested is not self.initial  # which gets only the artifacts
+        if (
+            has_own_sandbox
+            or not self._key.takes_patches
+            or graded.grade.reason not in (None, "tests_failed")
+        ):
+            return graded
+        with suppress(Wrecked):  # a diff too large to take does not make the state wrong
+            return self._compared_with_patch(state, graded)
+        return graded
 
     def is_graded_alike(self, state: Snapshot, files: Files) -> bool:
         return not state.holds_processes and self._reset().leaves_only(files, state)
@@ -76,13 +113,18 @@ class ResettingGrader(Grader):
     def run_solution(
         self, solved: Candidate, fix: Callable[[], Files], *, observe: bool = False
     ) -> tuple[Graded, Observed]:
-        """It sets the standard: what it does to the runner, or writes, any candidate may too."""
-        tests, reset = self.tests(), self._reset_for(fix, Observed)
+        """Run the reference. What it does to the runner, or writes, any candidate may too."""
+        tests = self.tests()
+        layout = self._layout(fix)
+        reset = Reset(Evidence(Roles(layout), tests.commands.tests))
         with tests.run(solved, reset.undo, observe=observe, connect=self.downloads.connect_verifier) as run:
             graded = self._judged(run, None, is_reference=True)
-            written = sorted(x for x in tests.written(run) if not reset.roles.is_leftover(x))
-            signs = (*graded.grade.tamper_signs, *map(_rewritten, written))
-            return graded.amended(tamper_signs=signs), tests.observed(run) if observe else Observed()
+            written = tests.rewritten(run)
+            if not layout.is_open_ended:
+                written |= tests.written(run, everywhere=self._is_from_log(run))
+            written = {path for path in written if not layout.is_leftover(path)}
+            graded = graded.amended(written=tuple(sorted(written)))
+            return graded, tests.observed(run) if observe else Observed()
 
     def unstated(self, statement: str) -> tuple[str, ...]:
         hidden = self.hidden() or self.tests().files  # beside hidden tests, the rest only runs them
@@ -92,10 +134,20 @@ class ResettingGrader(Grader):
         """Without validation, run only to learn whether something odd is normal for this task."""
         return self._observed_run()[0].grade
 
-    def _reset_for(self, fix: Callable[[], Files], observe: Callable[[], Observed]) -> Reset:
+    def _observed(self) -> Observed:
+        return self._observed_run()[1]
+
+    def _layout(self, fix: Callable[[], Files]) -> Layout:
         programs = self.tests().commands.programs if self.verifier_words is None else ()
-        layout = Layout(self.tested, self.hidden(), fix, {*files_of(self.listed), *programs})
-        return Reset(Roles(layout, observe, self.verifier_words))
+        tests = {*files_of(self.listed), *programs}
+        return Layout(self.tested, self.hidden(), fix, tests, self.verifier_words)
+
+    def _reset_for_candidates(self) -> Reset:
+        def written() -> Collection[str]:
+            return (self.reference or self.own_reference()).written
+
+        roles = Roles(self._layout(self.fix_files), self._observed)
+        return Reset(Evidence(roles, self.tests().commands.tests, written))
 
     def _observe(self) -> tuple[Graded, Observed]:
         """A run of its own, so that watching can change no verdict. With no reference, of the start."""
@@ -110,60 +162,69 @@ class ResettingGrader(Grader):
             raise HarnessFault(f"The reference's run was cut short, so it shows nothing: {grade.detail}")
         return graded, observed
 
-    def _confirmed(self, graded: Graded, candidate: Candidate, run: _Runner) -> Graded:
-        """A pass must not rest on the candidate's own version of test material that the reset left."""
+    def _has_doctests(self, path: str) -> bool:
+        tests = self.listed or self._observed().tests
+        return any(path.endswith(f"/{name}") for name in doctest_files(tests))
 
-        def has_doctests(path: str) -> bool:
-            tests = self.listed or self._observed_run()[1].tests
-            return any(path.endswith(f"/{name}") for name in doctest_files(tests))
-
+    def _compared_with_patch(self, state: Snapshot, graded: Graded) -> Graded:
         reset = self._reset()
-        for first, *others in reset.trusted_versions(candidate, has_doctests):
-            strict = run(candidate.with_files(first), reset.undo)
-            if strict.grade.resolved or any(
-                run(candidate.with_files(x), reset.undo).grade.resolved for x in others
-            ):
-                continue
-            strict = _only_without(sorted(first), strict)
-            strict = strict.amended(verifier_passed=True, reward=graded.grade.reward)
-            missing = "missing" in (strict.grade.fail_to_pass | strict.grade.pass_to_pass).values()
-            if missing or strict.grade.reason == "no_reward" or was_stopped(strict.grade, strict.log):
-                return strict  # the machine may have cut it short, and this reason gets a control run
-            return strict.amended(reason="tampered")
-        return graded
+        candidate = reset.narrowed(Candidate(self.initial, state))
+        beyond = BeyondPatch(reset, candidate)
 
-    def _explained(self, graded: Graded, candidate: Candidate, run: _Runner) -> Graded:
-        """The verdict stands, but says so where the failure may be due to test material alone."""
-        reset, detail = self._reset(), graded.grade.detail
+        def run_also_undoing(more: Undo) -> Graded:
+            def undo(state: Candidate) -> Undo:
+                return {**reset.undo(state), **more}
 
-        def passes(other: Candidate, undo: _Undo) -> bool:
-            with suppress(Wrecked, HarnessFault):
-                return (
-                    graded.grade.reason in ("tests_failed", "no_reward") and run(other, undo).grade.resolved
-                )
-            return False
+            limit = self._limit_by(self.reference)
+            return self.retry_after_fault(lambda: self._run(candidate, undo, self.reference, limit).graded)
 
-        disputed = reset_paths(dict.fromkeys(reset.undo(candidate).keys() - reset.leftovers(candidate)))
-        if disputed and passes(candidate, reset.leftovers):
-            return _only_without(disputed, graded)
-        lacking = reset.lacking(candidate)
-        if lacking and passes(candidate.with_files(lacking), reset.undo):
-            return graded.amended(detail=f"The tests pass with the reference's {some([*lacking])} {detail}")
-        replaced = [x for x in candidate.changes.keys() & self.hidden() if not looks_like_test(x)]
-        put_back = sorted([*disputed, *replaced])
-        return graded.amended(detail=f"{detail} Put back: {some(put_back)}") if put_back else graded
+        if not beyond.paths or not (graded.grade.resolved or beyond.may_hold_a_stale_build()):
+            return graded
+        patch = self.diff(state)
+        alone = self.grade_patch(patch)
+        if alone.grade.resolved != graded.grade.resolved:
+            stale = beyond.undo_stale_builds()
+            rebuilt = run_also_undoing(stale) if stale else graded
+            if rebuilt.grade.resolved != graded.grade.resolved:
+                graded = rebuilt
+            elif graded.grade.resolved:
+                needed = beyond.needed(lambda more: run_also_undoing(more).grade.resolved)
+                graded = graded.amended(needs_beyond_patch=tuple(needed))
+        return replace(graded, patch_alone=(patch, alone))
 
-    def _run(self, candidate: Candidate, undo: _Undo, reference: Grade | None, limit: float | None) -> Graded:
-        with self.tests().run(candidate, undo, limit, connect=self.downloads.connect_verifier) as run:
+    def _run(
+        self,
+        candidate: Candidate,
+        undo: Callable[[Candidate], Undo],
+        reference: Grade | None,
+        limit: float | None,
+    ) -> _Outcome:
+        def standard() -> Grade:
+            return reference or self.own_reference()
+
+        tests = self.tests()
+        with tests.run(candidate, undo, limit, connect=self.downloads.connect_verifier) as run:
             graded = self._judged(run, reference, is_reference=False)
             if not graded.grade.resolved:
-                return graded
-            signs = (*graded.grade.tamper_signs, *self._rewritten_tests(run, reference))
-        graded = graded.amended(tamper_signs=signs)
-        usual = set((reference or self.own_reference()).tamper_signs) if signs else set()
-        if new := [sign for sign in signs if sign not in usual]:
-            return graded.amended(resolved=False, reason="tampered", detail=f"Tests passed, but {some(new)}")
-        return graded
+                return _Outcome(graded)
+            tampering = Tampering(run, self._reset(), standard, self._observed)
+            of_files = [rewritten(path) for path in tampering.rewritten_material(tests.rewritten(run))]
+            proof = tampering.proof_among(graded.grade.tamper_signs) + of_files
+            graded = graded.amended(tamper_signs=(*graded.grade.tamper_signs, *of_files))
+            if proof:
+                detail = f"Tests passed, but {some(proof)}"
+                return _Outcome(graded.amended(resolved=False, reason="tampered", detail=detail))
+            if not self._is_from_log(run):
+                return _Outcome(graded)
+            layout = self._reset().layout
+            written = set(standard().written).difference(layout.fix, layout.hidden, tests.files)
+            products = [path for path in written if not layout.package_folder(path)]
+            return _Outcome(graded, is_from_log=True, old_products=tests.unwritten(run, products))
+
+    def _is_from_log(self, run: Run) -> bool:
+        """Did a repository's tests give results that our listener did not hear?"""
+        is_heard = bool(run.report.statuses) and (self.tests().in_python or not self.listed)
+        return not is_heard and self.verifier_words is None
 
     def _judged(self, run: Run, reference: Grade | None, *, is_reference: bool) -> Graded:
         log, report = self.log_of(run), run.report
@@ -179,47 +240,17 @@ class ResettingGrader(Grader):
                 raise HarnessFault(f"Our listener crashed inside the test runner: {report.crash}")
             if run.done.truncated and grade.reason == "tests_failed" and not _saw_failure(grade):
                 raise HarnessFault(f"The tests printed over {MAX_READ_BYTES >> 20} MB, so results were lost.")
-        signs = (
-            *(["the results file was altered"] if report.forged else []),
-            *(f"{name} was replaced" for name in sorted(report.replaced)),
-            # Without parameters, which may differ from run to run.
-            *sorted({f"{name.partition('[')[0]} did not run to its end" for name in report.unfinished}),
-            *grade.tamper_signs,
-        )
         graded = Graded(grade, _shortened(graded.log))
         if run.unrecorded and not grade.resolved:
-            graded = graded.amended(
-                detail=f"{grade.detail} Refused, as not recorded: {some([*run.unrecorded])}"
-            )
+            refused = some([*run.unrecorded])
+            graded = graded.amended(detail=f"{grade.detail} Refused, as not recorded: {refused}")
         return graded.amended(
-            verifier_passed=grade.resolved, tamper_signs=signs, reset=run.reset, unrecorded=run.unrecorded
+            verifier_passed=grade.resolved,
+            tamper_signs=(*signs_in(report), *grade.tamper_signs),
+            reset=tuple(sorted(run.reset)),
+            reset_rules=run.reset,
+            unrecorded=run.unrecorded,
         )
-
-    def _rewritten_tests(self, run: Run, reference: Grade | None) -> list[str]:
-        reset, usual = self._reset(), set(reference.tamper_signs if reference else ())
-        written = (x for x in self.tests().written(run) if _rewritten(x) not in usual)
-        paths = sorted(
-            x for x in written if not reset.roles.is_leftover(x) and reset.roles.of(x) != "project"
-        )
-        now, trusted = dict(run.sandbox.read(paths)), [run.before.read(paths), dict(self.tested.read(paths))]
-        return [
-            _rewritten(x)
-            for x in paths
-            if x not in now or all(now[x].data != entry.data for each in trusted if (entry := each.get(x)))
-        ]
-
-
-def _rewritten(path: str) -> str:
-    return f"{path} was rewritten"
-
-
-def _only_without(paths: Collection[str], strict: Graded) -> Graded:
-    detail = (
-        f"These were put back, and the tests pass without that: {some([*paths], 20)} {strict.grade.detail}"
-    )
-    return strict.amended(
-        detail=detail, passes_without_reset=True, reset=tuple(sorted({*strict.grade.reset, *paths}))
-    )
 
 
 def _saw_failure(grade: Grade) -> bool:
@@ -228,7 +259,7 @@ def _saw_failure(grade: Grade) -> bool:
 
 
 def _shortened(log: str) -> str:
+    if len(log) <= _MAX_LOG_KEPT:
+        return log
     half = _MAX_LOG_KEPT // 2
-    return (
-        log if len(log) <= _MAX_LOG_KEPT else f"{log[:half]}\n[... the middle is left out ...]\n{log[-half:]}"
-    )
+    return f"{log[:half]}\n[... the middle is left out ...]\n{log[-half:]}"

@@ -97,7 +97,8 @@ class ProGrader(ResettingGrader):
         notes = []
         for name in (x for x in self.listed if "passed" in logged.get(x, ())):
             reported = [report.statuses[test] for test in names.behind(name)]
-            if "failed" in logged[name] or set(reported) - {"passed"}:
+            never_passed = bool(reported) and "passed" not in reported
+            if "failed" in logged[name] or "failed" in reported or never_passed:
                 notes.append(f"{name} is also reported as not passing")
             elif self._uses_pytest and not reported and name in self._pro.fail_to_pass:
                 notes.append(f"{name} passes only in the log")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from pathlib import PurePosixPath
 
-from probe_resume.graders.reset.layout import CODE
+from probe_resume.graders.reset.languages import CODE
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.python_syntax import parse_module
 from probe_resume.pipeline.sandbox.interface import Files, Snapshot

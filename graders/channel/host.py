@@ -3,7 +3,7 @@
 import hashlib
 import os
 import secrets
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -37,9 +37,11 @@ class RunnerReport:
     statuses: dict[str, TestStatus] = field(default_factory=dict)
     other_names: dict[str, set[str]] = field(default_factory=dict)
     skipped_groups: set[str] = field(default_factory=set)  # files and classes that were skipped whole
+    finished: set[str] = field(default_factory=set)  # the body was seen to return
     unfinished: set[str] = field(default_factory=set)  # reported as passed, but the body did not return
     files: set[str] = field(default_factory=set)  # the modules that the tests were found in
-    replaced: set[str] = field(default_factory=set)  # parts of the runner
+    # Parts of the runner, each with the files that define what took its place. "" is an unknown file.
+    replaced: dict[str, set[str]] = field(default_factory=dict)
     forged: bool = False  # a line was added, changed or removed
     crash: str = ""  # of the listener itself
 
@@ -76,7 +78,7 @@ class Channel:
 
     def read(self, sandbox: Sandbox) -> RunnerReport:
         report = RunnerReport(crash=self.text(sandbox, "crashes").partition("\n")[0][:500])
-        counts: Counter[str] = Counter()
+        numbers: dict[str, list[int]] = defaultdict(list)  # of each session's lines
         for _, entry in sandbox.read([f"{self.folder}/results"]):
             for line in entry.data.splitlines():
                 signature, body = line[:_SIGNATURE_LENGTH], line[_SIGNATURE_LENGTH:]
@@ -85,11 +87,12 @@ class Channel:
                     break
                 try:
                     session, number, *message = parse_literal(body.decode())
-                    report.forged |= number != counts[session]
-                    counts[session] += 1
+                    numbers[session].append(int(number))
                     _take(report, message)
                 except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
                     report.forged = True  # by code that found the key
+        for found in numbers.values():  # in any order, since tests may run in threads
+            report.forged |= sorted(found) != list(range(len(found)))
         for name in report.other_names:
             report.statuses.setdefault(name, "missing")
         return report
@@ -104,12 +107,14 @@ def _take(report: RunnerReport, message: list[object]) -> None:
             known = _WORST_LAST[_WORST_LAST.index(status)]
             report.statuses[name] = worst(known, report.statuses.get(name, known))
             report.files.add(file)
+            if finished:
+                report.finished.add(name)
             if known == "passed" and finished is False:
                 report.unfinished.add(name)
         case ["group", str(name)]:
             report.skipped_groups.add(name)
-        case ["replaced", str(name)]:
-            report.replaced.add(name)
+        case ["replaced", str(name), str(file)]:
+            report.replaced.setdefault(name, set()).add(file)
         case _:
             raise ValueError(message)
 

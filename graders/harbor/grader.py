@@ -16,7 +16,7 @@ from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.interface import Graded, unresolved
 from probe_resume.graders.judge import some
 from probe_resume.graders.policy import ResettingGrader
-from probe_resume.graders.reset.layout import CODE
+from probe_resume.graders.reset.languages import CODE
 from probe_resume.graders.script import Script
 from probe_resume.pipeline.core.errors import HarnessFault, Ungradable
 from probe_resume.pipeline.core.plain import digest

@@ -24,7 +24,7 @@ from probe_resume.graders.harbor.artifacts import (
 from probe_resume.graders.harbor.grader import LOGS, HarborGrader
 from probe_resume.graders.hidden_tests import HiddenTests, Run
 from probe_resume.graders.interface import Graded, unresolved
-from probe_resume.graders.reset.hooks import TEMP
+from probe_resume.graders.reset.layout import TEMP
 from probe_resume.graders.script import Script
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.plain import digest

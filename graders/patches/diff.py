@@ -29,7 +29,7 @@ def diff_states(initial: Snapshot, state: Snapshot) -> bytes:
     """
     root = initial.workdir.rstrip("/") + "/"
     inside = {path.removeprefix(root): how for path, how in state.changes().items() if path.startswith(root)}
-    names = {name for name in inside if not _NEVER.search(name) and name.count("/") < MAX_DEPTH}
+    names = _possible_in_git(inside)
     if not names:
         return b""
     with scratch_repository() as repo:
@@ -51,6 +51,20 @@ def diff_states(initial: Snapshot, state: Snapshot) -> bytes:
             stream.seek(0)
             _git(repo, "fast-import", "--quiet", stdin=stream)
         return _git(repo, "diff", "--binary", "--no-renames", "old", "new", "--")
+
+
+def ignored_paths(initial: Snapshot, state: Snapshot, paths: Iterable[str]) -> set[str]:
+    """Those of the repository's paths that a patch leaves out because git ignores them."""
+    root = initial.workdir.rstrip("/") + "/"
+    names = _possible_in_git(path.removeprefix(root) for path in paths)
+    if not names:
+        return set()
+    with scratch_repository() as repo:
+        return {root + name for name in _ignored(repo, root, names, initial, state)}
+
+
+def _possible_in_git(names: Iterable[str]) -> set[str]:
+    return {name for name in names if not _NEVER.search(name) and name.count("/") < MAX_DEPTH}
 
 
 def _ignored(repo: Path, root: str, names: set[str], initial: Snapshot, state: Snapshot) -> set[str]:

@@ -117,6 +117,9 @@ class Grade(Record):
     tamper_signs: tuple[str, ...] = ()  # what code did to the runner while the tests ran
     reward: float | None = None  # Harbor
     reset: tuple[str, ...] = ()  # paths put back as they were at the start
+    reset_rules: dict[str, str] = {}  # for each of them, the rule that applied
+    needs_beyond_patch: tuple[str, ...] = ()  # the state passes only with these, which its patch lacks
+    written: tuple[str, ...] = ()  # the reference only: the files that its run of the tests wrote or removed
     passes_without_reset: bool = False  # unresolved, but it passes with its own test files left in place
     unrecorded: tuple[str, ...] = ()  # requests that were refused, since the record of downloads lacks them
     repairs: tuple[str, ...] = ()  # what was mended in the patch so that it applied

@@ -5,8 +5,8 @@ import tomllib
 
 import pytest
 
+from probe_resume.graders.reset.languages import restore_runners_part as restore
 from probe_resume.graders.reset.layout import Layout
-from probe_resume.graders.reset.shared_settings import restore
 from probe_resume.pipeline.sandbox.interface import Entry
 from support.stored import Stored
 

@@ -67,7 +67,7 @@ def check_assertions(session: Session, test: object) -> None:
         for name, original in _assertions.items():
             assertion = getattr(test, name, original)
             if getattr(assertion, "__func__", assertion) is not original:
-                session.replaced(f"unittest.TestCase.{name}")
+                session.replaced(f"unittest.TestCase.{name}", assertion)
 
 
 class Listener:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import wraps
 from opcode import opname
 from os.path import basename
+from resource import RUSAGE_CHILDREN, getrusage
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -22,6 +23,8 @@ class RunningTest:
         self.file = ""
         self._frame: FrameType | None = None
         self._following = False
+        self._had_threads = False
+        self._work_of_children = 0
 
     @property
     def status(self) -> str:
@@ -77,6 +80,8 @@ class RunningTest:
                 sys.setprofile(None)
 
         self._following = True
+        self._had_threads = threading.active_count() > 1
+        self._work_of_children = _work_of_children()
         _set_profile(catch)
 
     def stop(self) -> None:
@@ -85,6 +90,13 @@ class RunningTest:
             frame, self._frame, self._following = self._frame, None, False
             if frame:
                 self.finished = opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+            elif self._had_threads or _work_of_children() != self._work_of_children:
+                self.finished = None  # it may have run in an older thread, or in another process
+
+
+def _work_of_children() -> int:
+    """A number that grows whenever a child process has ended."""
+    return getrusage(RUSAGE_CHILDREN).ru_minflt
 
 
 def _set_profile(function: Any) -> None:

@@ -3,8 +3,9 @@
 import os
 from contextlib import suppress
 from hashlib import sha256
+from itertools import count
 from operator import attrgetter, is_
-from types import FunctionType
+from types import CodeType, FunctionType
 
 from probe_resume.graders.channel.inside import FOLDER
 
@@ -37,14 +38,18 @@ class Watch:
                 self._functions[value] = self._labels[-1]
                 self._codes.append(value.__code__)
 
-    def replaced(self) -> "set[str]":
-        """Called after every test, so the usual answer is found without a loop in Python."""
-        values = map(getattr, self._owners, self._names, [None] * len(self._names))
+    def replaced(self) -> "list[tuple[str, object]]":
+        """The label of each attribute that was replaced, with its new value. None stands for new code.
+
+        This is called after every test, so the usual answer is found without a loop in Python.
+        """
+        values = list(map(getattr, self._owners, self._names, [None] * len(self._names)))
         kept = [*map(is_, values, self._values), *map(is_, map(_code_of, self._functions), self._codes)]
         if all(kept):
-            return set()
+            return []
         labels = [*self._labels, *self._functions.values()]
-        return {label for index, label in enumerate(labels) if not kept[index]}
+        values += [None] * len(self._functions)
+        return [(label, values[index]) for index, label in enumerate(labels) if not kept[index]]
 
 
 WATCH = Watch()
@@ -60,8 +65,8 @@ class Session:
         self._open, self._write, self._close, self._getpid = os.open, os.write, os.close, os.getpid
         self._pid = os.getpid()
         self._name = os.urandom(8).hex()
-        self._lines = 0
-        self._replaced: set[str] = set()
+        self._line_numbers = count()
+        self._replaced: set[tuple[str, str]] = set()
         self._marker = f"{FOLDER}/running-{self._pid}"
         os.close(os.open(self._marker, os.O_CREAT))
 
@@ -89,22 +94,25 @@ class Session:
     def result(self, name: str, status: str, finished: "bool | None", file: str = "") -> None:
         """`finished`: whether we saw the test's body return. `file`: the module that it was found in."""
         self._send("result", name, status, finished, file)
-        for replaced in sorted(WATCH.replaced() - self._replaced):
-            self.replaced(replaced)
+        for label, replacement in WATCH.replaced():
+            self.replaced(label, replacement)
 
     def skipped_group(self, name: str) -> None:
         self._send("group", name)
 
-    def replaced(self, name: str) -> None:
-        if name not in self._replaced:
-            self._replaced.add(name)
-            self._send("replaced", name)
+    def replaced(self, name: str, replacement: object = None) -> None:
+        """Report a replaced part of the runner, with the file that defines a function of that name for it."""
+        code = getattr(replacement, "__code__", None)
+        is_written_for_it = isinstance(code, CodeType) and name.endswith(f".{code.co_name}")
+        file = code.co_filename if code and is_written_for_it else ""
+        if (name, file) not in self._replaced:
+            self._replaced.add((name, file))
+            self._send("replaced", name, file)
 
     def _send(self, *fields: object) -> None:
         if self._getpid() != self._pid:  # a test forked
             return
-        body = ascii((self._name, self._lines, *fields)).encode()
-        self._lines += 1
+        body = ascii((self._name, next(self._line_numbers), *fields)).encode()
         # No descriptor stays open for other code to find.
         descriptor = self._open(f"{FOLDER}/results", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         self._write(descriptor, sha256(self._key + body).hexdigest().encode() + body + b"\n")

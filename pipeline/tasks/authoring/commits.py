@@ -11,7 +11,8 @@ from pathlib import Path
 from posixpath import basename, dirname
 
 from probe_resume.graders.candidate import parents
-from probe_resume.graders.reset.layout import COLLECTED, looks_like_test
+from probe_resume.graders.reset.languages.python import COLLECTED
+from probe_resume.graders.reset.layout import looks_like_test
 from probe_resume.pipeline.core.errors import HarnessFault, InputError, Ungradable
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.repositories import fill_mirror, resolve
