@@ -102,4 +102,5 @@ def _common(grades: list[Grade]) -> Grade:
         for listed, tests in grades[0].behind.items()
     }
     tamper_signs = tuple(sorted({note for grade in grades for note in grade.tamper_signs}))
-    return grades[0].model_copy(update={"behind": behind, "tamper_signs": tamper_signs})
+    written = tuple(sorted({path for grade in grades for path in grade.written}))
+    return grades[0].model_copy(update={"behind": behind, "tamper_signs": tamper_signs, "written": written})

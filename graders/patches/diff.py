@@ -82,7 +82,7 @@ def _ignored(repo: Path, root: str, names: set[str], initial: Snapshot, state: S
         stream.writelines(b"./%s\0" % name for name in set(map(os.fsencode, names)) - tracked)
         stream.seek(0)
         ignored = _git(repo, "check-ignore", "--no-index", "--stdin", "-z", stdin=stream)
-    return {os.fsdecode(name[2:]) for name in ignored.split(b"\0")}
+    return {os.fsdecode(name[2:]) for name in ignored.split(b"\0") if name}
 
 
 def _read(snapshot: Snapshot, root: str, names: Iterable[str]) -> Iterator[tuple[str, Entry]]:

@@ -36,9 +36,8 @@ def runs(monkeypatch, validated):
 def test_a_patch_is_run_alone_unless_it_is_all_of_the_state(validated, state_after, runs, more, expected):
     state = state_after(validated.initial, f"{MEND}; {more}")
     graded = validated.grade_state(state)
-    runs.clear()
     assert validated.grade_patch(validated.diff(state), origin=(state, graded)).grade.resolved
-    assert len(runs) == expected
+    assert len([run for run in runs if not run.get("observe")]) == 1 + expected
 
 
 def test_a_patch_that_needs_an_ignored_file_fails_alone(validated, state_after):
@@ -47,7 +46,7 @@ def test_a_patch_that_needs_an_ignored_file_fails_alone(validated, state_after):
     )
     state = state_after(validated.initial, hidden_fix)
     graded = validated.grade_state(state)
-    assert graded.grade.resolved
+    assert (graded.grade.resolved, graded.grade.needs_beyond_patch) == (True, ("/testbed/built.py",))
     assert not validated.grade_patch(validated.diff(state), origin=(state, graded)).grade.resolved
 
 
