@@ -80,7 +80,7 @@ class ResettingGrader(Grader):
             return self._run(state, undo, reference, limit).graded
 
         reset = self._reset()
-        candidate = reset.narrowed(candidate)
+        candidate = reset.prepared(candidate)
         first = self._run(candidate, reset.undo, reference, limit)
         second_runs = SecondRuns(candidate, reset, run, self.solution)
         graded = first.graded
@@ -168,7 +168,7 @@ class ResettingGrader(Grader):
 
     def _compared_with_patch(self, state: Snapshot, graded: Graded) -> Graded:
         reset = self._reset()
-        candidate = reset.narrowed(Candidate(self.initial, state))
+        candidate = reset.prepared(Candidate(self.initial, state))
         beyond = BeyondPatch(reset, candidate)
 
         def run_also_undoing(more: Undo) -> Graded:

@@ -10,7 +10,7 @@ from probe_resume.graders.lazy import lazy
 from probe_resume.graders.patches.diff import ignored_paths
 from probe_resume.graders.reset.decision import Decision
 from probe_resume.graders.reset.languages import CODE, INSTALLED_RUNNER, LANGUAGES, START_UP_CODE
-from probe_resume.graders.reset.languages.python import COLLECTED
+from probe_resume.graders.reset.languages.python import COLLECTED, ENVIRONMENT_FILE
 from probe_resume.graders.reset.loaded_files import LoadedFiles
 from probe_resume.graders.reset.python_source import module_of
 from probe_resume.graders.reset.roles import Roles
@@ -122,6 +122,14 @@ class Changes:
             if folder and INSTALLED_RUNNER.search(path) and self.is_package_deleted(path, folder):
                 folders.add(folder)
         return folders
+
+    @lazy
+    def cleaned_environments(self) -> set[str]:
+        """The repository's virtual environments, and its folders with the runner, that are gone whole."""
+        folders = {folder.rstrip("/") for folder in self.cleaned_folders}
+        folders |= {dirname(path) for path in self.of if basename(path) == ENVIRONMENT_FILE}
+        deleted = {folder for folder in folders if self.of.get(folder) == "deleted"}
+        return set(filter(self.layout.is_inside, deleted))
 
     def is_package_deleted(self, path: str, package_folder: str) -> bool:
         """Is the whole package that held this file gone?"""

@@ -11,7 +11,7 @@ from probe_resume.graders.candidate import Candidate, parents
 from probe_resume.graders.reset import rules
 from probe_resume.graders.reset.changes import Changes, Evidence
 from probe_resume.graders.reset.decision import decide
-from probe_resume.graders.reset.languages import SHARED_SETTINGS, restore_runners_part
+from probe_resume.graders.reset.languages import CODE, SHARED_SETTINGS, restore_runners_part
 from probe_resume.graders.reset.languages.python import PLUGIN_LIST
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Snapshot, TooLarge
 
@@ -52,10 +52,14 @@ class Reset:
         self.layout = evidence.layout
         self._initial = evidence.layout.initial
 
-    def narrowed(self, candidate: Candidate) -> Candidate:
-        """The candidate, less changes that can sway no test. Tests stay, since nose skips executable ones."""
+    def prepared(self, candidate: Candidate) -> Candidate:
+        """The candidate as it is graded: harmless changes are overlooked, and every edit looks new."""
+        # A test's permissions are not harmless, since nose skips executable files.
         harmless = [path for path in candidate.opened_up() if "test" not in basename(path).lower()]
-        return replace(candidate, harmless=frozenset(harmless))
+        candidate = replace(candidate, harmless=frozenset(harmless))
+        with suppress(TooLarge):
+            return candidate.with_files(self._backdated_edits(candidate))
+        return candidate
 
     def leaves_only(self, files: Files, state: Snapshot) -> bool:
         """Is `state`, but for its leftovers, the start with `files` laid over it?"""
@@ -114,6 +118,21 @@ class Reset:
         if not SHARED_SETTINGS.fullmatch(name):
             return False
         return name == PLUGIN_LIST or not self.layout.package_folder(path)
+
+    def _backdated_edits(self, candidate: Candidate) -> Files:
+        """Edited code that seems older than the start, as after `cp -p`, with the present time instead."""
+        edited = [path for path, change in candidate.changes.items() if change == "modified"]
+        code = [path for path in edited if self.layout.is_inside(path) and CODE.search(path)]
+        if not candidate.state or not code or self.layout.is_open_ended:
+            return {}
+        git_folder = f"{self.layout.root}/.git"  # the start's last step writes to it
+        before = dict(self._initial.read([*code, git_folder]))
+        start_time = max((entry.mtime_ns or 0 for entry in before.values()), default=0)
+        renewed = {}
+        for path, entry in candidate.read(code).items():
+            if entry != before.get(path) and (entry.mtime_ns or 0) <= start_time:
+                renewed[path] = replace(entry, mtime_ns=None)
+        return renewed
 
     def _ready_for_build(self, path: str, original: Entry | None, reason: str) -> Entry | None:
         """Builds go by the time of a file. With its old time, a test would not be compiled again."""

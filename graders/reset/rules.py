@@ -70,7 +70,8 @@ def cleaned_away_with_the_runner(path: str, changes: Changes) -> Decision | None
     if changes.of[path] != "deleted":
         return None
     folder = changes.layout.package_folder(path)
-    if folder and folder in changes.cleaned_folders and changes.is_package_deleted(path, folder):
+    went_with_it = folder and folder in changes.cleaned_folders and changes.is_package_deleted(path, folder)
+    if went_with_it or not changes.cleaned_environments.isdisjoint([path, *parents(path)]):
         return Decision("test", "it was deleted together with the runner")
     return None
 

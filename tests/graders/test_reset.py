@@ -136,3 +136,15 @@ def test_a_new_module_cannot_shadow_an_installed_or_standard_one(project):
     candidate = Candidate(project.initial, files={f"/testbed/{name}": Entry() for name in names})
     reset = Reset(Evidence(Roles(Layout(project.initial, {}, dict))))
     assert set(reset.undo(candidate)) == {f"/testbed/{name}" for name in names[:3]}
+
+
+def test_a_virtual_environment_that_was_cleaned_away_comes_back(build, grader_of, state_after):
+    project = {**verdicts.PROJECT, ".gitignore": "env\n"}
+    install = "python -m venv --without-pip env; cp -r /opt/venv/lib/*/site-packages env/lib/*/"
+    key = verdicts.key(project=project, test_command="env/bin/python -m pytest tests")
+    grader = grader_of(key, build(project, install=install))
+    grade = grader.grade_state(state_after(grader.initial, f"{MEND}; git clean -dfxq")).grade
+    assert (grade.resolved, grade.reset_rules["/testbed/env"]) == (
+        True,
+        "it was deleted together with the runner",
+    )

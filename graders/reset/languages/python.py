@@ -10,6 +10,7 @@ RUNNERS = ("pytest", "_pytest", "pluggy", "iniconfig", "unittest")
 COLLECTED = re.compile(r"(?:tests|test_\w+|\w+_tests?)\.py")  # by some runner. Source has such names too
 MODULE = re.compile(r"/\w+\.(?:py|(?:[\w-]+\.)?so)$")
 VIRTUAL_ENVIRONMENT = re.compile(r"/\.?venv/")
+ENVIRONMENT_FILE = "pyvenv.cfg"  # at the top of every virtual environment
 PLUGIN_LIST = "entry_points.txt"  # of an installed package
 
 _PACKAGES = r"/(?:site|dist)-packages/"
@@ -45,6 +46,6 @@ LANGUAGE = Language(
     ),
     toolchain_programs=(rf"{_PACKAGES}[^/]+/(?:.*/)?_?test(?:ing)?/",),  # assertions, such as numpy.testing
     caches=(r"/(?:__pycache__|\.pytest_cache|\.hypothesis|\.[nt]ox)(?:/|$)",),
-    package_folders=(VIRTUAL_ENVIRONMENT.pattern, _PACKAGES),
+    package_folders=(_PACKAGES,),
     compiled_source=(r"\.(?:pyx|px[di])$",),
 )
