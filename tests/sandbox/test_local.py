@@ -10,6 +10,7 @@ import pytest
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.backends import open_backend
 from probe_resume.pipeline.sandbox.interface import Wrecked
+from probe_resume.pipeline.sandbox.local import watchdog
 from probe_resume.pipeline.sandbox.local.processes import ProcessTree
 from probe_resume.pipeline.sandbox.prepare import prepare
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
@@ -37,6 +38,35 @@ def test_files_with_no_name_count_against_the_disk_cap(tight):
 def test_files_in_memory_count_against_the_memory_cap(tight):
     files = 'files = [open(os.memfd_create(""), "wb") for _ in range(5)]'
     assert tight.shell.run(FILL.format(files), 100).exit_code == 137
+
+
+@pytest.mark.parametrize(
+    ("resource", "use"),
+    [
+        ("disk", "head -c 150M /dev/zero >large; sleep 50"),
+        ("memory", "python -c 'import time; held = b\"x\" * 150_000_000; time.sleep(50)'"),
+    ],
+)
+def test_a_cap_that_the_machine_lowered_is_our_error(cache, shop_environment, monkeypatch, resource, use):
+    fitted = watchdog._fitted
+    monkeypatch.setattr(watchdog, "_LOWEST_FITTED_BYTES", 0)
+    monkeypatch.setattr(watchdog, "_fitted", lambda gauge, room: fitted(gauge, 128 * 2**20))
+    with (
+        open_backend(SandboxSettings(backend="local", cache=cache)) as backend,
+        backend.base(shop_environment) as start,
+        start.fork() as sandbox,
+        pytest.raises(HarnessFault, match=f"over 96 MB of {resource}. Its limit is"),
+    ):
+        sandbox.shell.run(use, 100)
+
+
+def test_many_snapshots_of_one_sandbox_do_not_pile_up_layers(initial):
+    with initial.fork() as sandbox:
+        for number in range(40):
+            sandbox.shell.run(f"touch {number}; rm -f {number - 2}", 60)
+            with sandbox.snapshot() as state:
+                assert len(state.added) <= 16
+                assert len([path for path in state.changes() if path[-1].isdigit()]) == min(number + 1, 2)
 
 
 def test_a_process_outside_the_sandbox_is_never_signalled(initial):
