@@ -68,8 +68,11 @@ def discover(key: ListedTests, initial: Snapshot, timeout: float) -> ListedTests
     before = unfixed.passes
     mended = [test for test, passes in fixed.passes.items() if passes > before.get(test, 0)]
     in_the_fix = _brought_by_the_fix(mended, key.reference_patch) if by_log else set()
-    if in_the_fix.issuperset(mended):
+    if not mended:
         raise _no_target(fixed, key)
+    if in_the_fix.issuperset(mended):
+        detail = f"Only tests inside the fix's own files show it, and they cannot be hidden: {some(mended)}"
+        raise Ungradable("passes_unpatched", detail, fixed.log)
     after = run(fix, timeout).passes
     again = before if unfixed.timed_out else run({}, patience).passes
     steady = [

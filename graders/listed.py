@@ -20,7 +20,12 @@ from probe_resume.graders.logs import (
     readable_log,
     require_reader,
 )
-from probe_resume.graders.namesakes import tests_behind, unlisted_failures
+from probe_resume.graders.namesakes import (
+    passing_namesakes,
+    tests_behind,
+    unlisted_failures,
+    with_absent_namesakes,
+)
 from probe_resume.graders.policy import ResettingGrader
 from probe_resume.graders.script import Script
 from probe_resume.pipeline.core.errors import Ungradable
@@ -73,7 +78,7 @@ class ListedGrader(ResettingGrader):
 
     def _judge_by_runner(self, run: Run, reference: Grade | None, *, is_reference: bool) -> Grade:
         """Our listener has reported. The log counts only for ids that are no test of the runner's."""
-        report, lists = run.report, (self._targets, self._kept)
+        report = run.report
         reported = {} if report.crash else _reported(report, self.listed)
         unknown = [x for x in self.listed if x not in reported]
         logged = self._logged(run, unknown) if unknown else {}
@@ -81,20 +86,27 @@ class ListedGrader(ResettingGrader):
             groups = report.skipped_groups
             reported |= {x: {x: "skipped"} for x in unknown if any(is_in_group(x, y) for y in groups)}
         if is_reference:
-            grade = judge_reference(*lists, {**logged, **reported})
+            grade = judge_reference(self._targets, self._kept, {**logged, **reported})
         else:
-            # The best that could be said for the candidate. If even that fails, nothing else matters.
-            grade = judge(*lists, {**logged, **reported}, reference)
-            if logged and (reference or grade.resolved):
-                behind = (reference or self.own_reference()).behind
-                from_log = {
-                    x: tests
-                    for x, tests in logged.items()
-                    if IN_THE_LOG in behind.get(x, {}) or (report.crash and "failed" in tests.values())
-                }
-                grade = judge(*lists, from_log | reported, reference)
+            grade = self._judge_candidate(run, reported, logged, reference)
         by_log = any(IN_THE_LOG in grade.behind.get(x, {}) for x in self._targets)
         return grade.model_copy(update={"read_from": "log" if by_log else "runner"})
+
+    def _judge_candidate(self, run: Run, reported: Behind, logged: Behind, reference: Grade | None) -> Grade:
+        """Without validation the reference is run only where it could overturn a pass."""
+        at_best = judge(self._targets, self._kept, {**logged, **reported}, reference)
+        # A namesake in a file that did not load leaves no trace but in the exit status.
+        may_lack_namesake = bool(at_best.behind and run.done.exit_code and self.has_reference)
+        if reference is None and not (at_best.resolved and (logged or may_lack_namesake)):
+            return at_best
+        standard = reference or self.own_reference()
+        found = {}
+        for name, tests in logged.items():
+            only_a_log_has_it = IN_THE_LOG in standard.behind.get(name, {})
+            if only_a_log_has_it or (run.report.crash and "failed" in tests.values()):
+                found[name] = tests
+        completed = with_absent_namesakes({**found, **reported}, standard)
+        return judge(self._targets, self._kept, completed, reference)
 
     def _judge_by_log(self, run: Run, reference: Grade | None, *, is_reference: bool) -> Grade:
         """No runner reports to us, so the log decides."""
@@ -122,7 +134,11 @@ class ListedGrader(ResettingGrader):
         results = self._results(run)
         statuses = results.statuses()
         statuses |= {name: tests[name] for name, tests in self._unnamed(run, results).items()}
-        return {name: {IN_THE_LOG: statuses[name]} for name in listed if name in statuses}
+        logged = {name: {IN_THE_LOG: statuses[name]} for name in listed if name in statuses}
+        if not run.report.statuses:  # no runner was heard, so only the log can show namesakes
+            for name in filter(lambda name: statuses[name] == "passed", logged):
+                logged[name] = passing_namesakes(IN_THE_LOG, results.under(name).count((name, "passed")))
+        return logged
 
     def _unnamed(self, run: Run, results: LogResults) -> Behind:
         """The listed tests that the log does not name, where the runner names only what fails."""

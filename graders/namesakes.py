@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from probe_resume.graders.judge import Behind
 from probe_resume.graders.logs import LogResults
 from probe_resume.graders.logs.findings import Finding, one_status
-from probe_resume.pipeline.core.records import TestStatus
+from probe_resume.pipeline.core.records import Grade, TestStatus
 
 
 def tests_behind(
@@ -42,6 +42,16 @@ def passing_namesakes(name: str, passes: int) -> dict[str, TestStatus]:
     """A test for each pass. A log does not tell them apart, so they are numbered."""
     others = [f"{name} (namesake {number})" for number in range(2, passes + 1)]
     return dict.fromkeys([name, *others], "passed")
+
+
+def with_absent_namesakes(found: Behind, reference: Grade) -> Behind:
+    """Adds the reference's tests as missing, for each id that has fewer tests behind it than it had there."""
+    completed = {}
+    for name, tests in found.items():
+        known = reference.behind.get(name, {})
+        absent: dict[str, TestStatus] = dict.fromkeys(known if len(tests) < len(known) else (), "missing")
+        completed[name] = {**absent, **tests}
+    return completed
 
 
 def unlisted_failures(listed: Collection[str], reference: LogResults) -> dict[str, int]:

@@ -8,6 +8,8 @@ from probe_resume.graders.judge import judge, judge_reference
 from probe_resume.graders.logs import read_log, read_results, readable_log
 from probe_resume.graders.namesakes import tests_behind as behind
 from probe_resume.graders.namesakes import unlisted_failures
+from support.shop import MENDED
+from support.verdicts import UNITTEST, UNITTEST_FILE, key, shop
 
 
 def is_resolved(parser, listed, reference_log, log):
@@ -112,3 +114,20 @@ def test_a_result_that_an_old_go_overlooks_is_found_in_its_output():
     log = "".join(json.dumps(event | {"Package": "p"}) + "\n" for event in events)
     assert read_log("parse_log_go_json", log) == {"p > TestA": "passed"}
     assert readable_log("parse_log_go_json", log).startswith("no line end--- PASS")
+
+
+def test_without_validation_a_python_namesake_that_did_not_load_is_missed(grader_of):
+    other = UNITTEST.replace("from shop import bill", "bill = int.__mul__")
+    hidden = {UNITTEST_FILE: UNITTEST, "tests/test_other.py": other}
+    command = "python -m pytest --continue-on-collection-errors tests/test_units.py tests/test_other.py"
+    grader = grader_of(key(hidden, test_command=command, fail_to_pass=("test_five",), pass_to_pass=()))
+    assert not grader.grade_patch(shop(on_import="import no_such_module")).grade.resolved
+    assert grader.grade_patch(shop(source=MENDED)).grade.resolved
+
+
+def test_a_python_log_that_no_listener_heard_is_counted_too(grader_of):
+    command = "echo test_five ok; if grep -q 'price [*]' shop.py; then echo test_five ok; fi"
+    fields = {"log_parser": "parse_log_sympy", "fail_to_pass": ("test_five",), "pass_to_pass": ()}
+    grader = grader_of(key(test_command=command, **fields))
+    assert not grader.grade_patch(shop(on_import="import os")).grade.resolved
+    assert grader.grade_patch(shop(source=MENDED)).grade.resolved

@@ -109,3 +109,11 @@ def test_a_time_out_keeps_what_was_printed(initial):
     graded = grader(initial, timeout=3, run_script="echo waiting for redis; sleep 600").run_reference()
     assert graded.grade.reason == "tests_timed_out"
     assert "waiting for redis" in graded.log
+
+
+def test_a_namesake_does_not_stand_in_for_a_test_that_never_ran(initial, tmp_path):
+    passes = f"echo '{TARGET} PASSED'"
+    script = f"{passes}; if grep -q 'price [*]' shop.py; then {passes}; fi"
+    judge = grader(initial, run_script=script, pass_to_pass=[])
+    assert exclusion(judge, tmp_path) is None
+    assert not grade(judge, f"import os\n{BROKEN}").resolved
