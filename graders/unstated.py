@@ -12,6 +12,7 @@ from difflib import SequenceMatcher
 from pathlib import PurePosixPath
 
 from probe_resume.graders.reset.languages import CODE
+from probe_resume.graders.statement import Statement, has_words
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.core.python_syntax import parse_module
 from probe_resume.pipeline.sandbox.interface import Files, Snapshot
@@ -19,7 +20,10 @@ from probe_resume.pipeline.sandbox.interface import Files, Snapshot
 _MAX_FILE_BYTES = 2**20
 _MAX_STRINGS = 1000  # of each side, since each is compared with each
 _MAX_FOUND = 100
+_MOST_FORGOTTEN = 4  # strings that a statement's author may plausibly have left out
 _SECONDS_TO_SEARCH = 600
+_MESSAGE = re.compile(r"(?i)(?:raise|throw|err|exception|warn|panic|print|message|msg|log\w*\.).*(?:\n.*)?")
+_GO_IMPORTS = re.compile(r"(?m)^import (?:\([^()]*\)|.*)")
 _TOKEN = re.compile(
     r"""//.*|/\*[\s\S]*?\*/|(?m:^\s*#.*)|"((?:[^"\\\n]|\\.)*)"|'((?:[^'\\\n]|\\.)*)'|`([^`]*)`"""
 )
@@ -62,18 +66,34 @@ def find_unstated(
     """`fix` and `hidden` are what the two patches write. Tests that are not `listed` need nothing."""
     source = _added({path: entry for path, entry in fix.items() if path not in hidden}, initial, ())
     tests = _added(hidden, initial, listed)
-    # A statement may show a string as it is typed or as it is printed.
-    statement = " ".join([*statement.split(), *re.sub(r"\\(\W)", r"\1", statement).split()])
+    told = Statement(statement)
     names = (source.defined & tests.used) - tests.defined
-    keywords = {name for _, name in source.parameters & tests.keywords}
+    keywords = source.parameters & tests.keywords
     # An everyday word is all over any statement and repository, which does not make it a parameter's name.
-    everyday = {name for name in keywords if _PLAIN_WORD.fullmatch(name)}
-    names = {x for x in names | (keywords - everyday) if not (x.endswith("__") or _gives_name(statement, x))}
+    everyday = {(owner, name) for owner, name in keywords if _PLAIN_WORD.fullmatch(name)}
+    names |= {name for _, name in keywords - everyday}
+    names = {name for name in names if not (name.endswith("__") or told.gives(name))}
     strings = _shared(source.strings, tests.strings, _expected_output(hidden, initial))
     searches = {name: ["-w", "-e", name] for name in names}
-    searches |= {x: _search_for(x) for x in strings if x not in searches and not _gives_string(statement, x)}
-    found = {x for x in everyday if not _names_parameter(statement, x)} | _absent(searches, initial)
-    return tuple(sorted(found))
+    for text in strings - names:
+        if unknown := told.lacks(text):
+            searches[text] = _search_for(text) if unknown == text else ["-e", text, *_search_for(unknown)]
+    parameters = {name for owner, name in everyday if not told.gives_parameter(owner, name)}
+    found = _absent(searches, initial)
+    return tuple(sorted(parameters | (found - _vocabulary(found - names, fix))))
+
+
+def _vocabulary(strings: set[str], fix: Files) -> set[str]:
+    """Those that are probably the terms of some standard, such as SQL's keywords or CSS's properties.
+
+    A statement that names the standard gives them all, and no experiment can show that. They come in
+    numbers, and are no messages.
+    """
+    if len(strings) <= _MOST_FORGOTTEN:
+        return set()
+    source = b"\n".join(entry.data[:_MAX_FILE_BYTES] for entry in fix.values() if entry)
+    messages = " ".join(_MESSAGE.findall(source.decode(errors="replace")))
+    return {text for text in strings if " " not in text or text not in messages}
 
 
 def _added(files: Files, initial: Snapshot, listed: Collection[str]) -> _Code:
@@ -95,6 +115,8 @@ def _is_code(path: str, data: bytes) -> bool:
 def _read(path: str, data: bytes, listed: Collection[str], old_lines: set[bytes]) -> _Code:
     if not path.endswith(".py"):
         text = data.decode(errors="replace")
+        if path.endswith(".go"):
+            text = _GO_IMPORTS.sub("", text)
         code = _TOKEN.sub(" ", text)
         variables = {name for names in _GO_VARIABLES.findall(code) for name in names}
         return _Code(
@@ -213,12 +235,12 @@ def _shared(written: set[str], expected: set[str], output: str) -> set[str]:
     """The text that the reference writes and the tests spell out."""
     pieces = _pieces(written)
     wanted = _pieces(re.sub(r"\\(?=[^\w\s])", "", text) for text in expected)
-    found = {piece for piece in pieces if " " in piece and _has(output, piece)}
+    found = {piece for piece in pieces if " " in piece and has_words(output, piece)}
     found |= {shared for text in wanted for piece in pieces for shared in _overlap(piece, text)}
     # Joined from the reference's strings at run time, so its spaces are the reference's choice too.
     found |= {text for text in expected if len(words := text.split()) > 1 and written.issuperset(words)}
     found = set(sorted(x for x in found if len(re.findall(r"[^\W_]", x)) >= _SHORTEST)[:_MAX_STRINGS])
-    return {x for x in found if not any(x != y and _has(y, x) and " " in x for y in found)}
+    return {x for x in found if not any(x != y and has_words(y, x) and " " in x for y in found)}
 
 
 def _pieces(strings: Iterable[str]) -> list[str]:
@@ -227,40 +249,14 @@ def _pieces(strings: Iterable[str]) -> list[str]:
 
 
 def _overlap(piece: str, text: str) -> Iterator[str]:
-    if piece == text or (not _PLAIN_WORD.fullmatch(piece) and _has(text, piece)):
+    if piece == text or (not _PLAIN_WORD.fullmatch(piece) and has_words(text, piece)):
         yield piece
-    elif " " in text and _has(piece, text):
+    elif " " in text and has_words(piece, text):
         yield text
     elif len(set(ours := piece.split(" ")).intersection(theirs := text.split(" "))) >= _WORDS_IN_COMMON:
         start, _, size = SequenceMatcher(None, ours, theirs, autojunk=False).find_longest_match()
         if size >= _WORDS_IN_COMMON:
             yield " ".join(ours[start : start + size])
-
-
-def _has(text: str, part: str) -> bool:
-    """As whole words. The full stop that ends a sentence need not be given."""
-    part = re.sub(r"\s+", " ", part).rstrip(".:,")
-    start, end = (r"\b" if re.match(r"\w", edge) else "" for edge in (part[:1], part[-1:]))
-    return part in text and bool(re.search(start + re.escape(part) + end, text))
-
-
-def _gives_name(statement: str, name: str) -> bool:
-    """As it is, or as the option that sets it."""
-    return _has(statement, name) or _has(statement, f"--{name.replace('_', '-')}")
-
-
-def _gives_string(statement: str, text: str) -> bool:
-    """As it is. A route, a path or a selector is also given where each of its parts is."""
-    parts = re.findall(r"[^/#?=&]+", text)
-    is_put_together = " " not in text and parts != [text]
-    return _has(statement, text) or (is_put_together and all(_has(statement, part) for part in parts))
-
-
-def _names_parameter(statement: str, name: str) -> bool:
-    kind = r"(?:param(?:eter)?|arg(?:ument)?|kwarg|keyword|option|flag|field|attribute|property|setting)s?"
-    as_code = rf"""\b{name}\s*(?:=|:\s*\w)|[`'"*(-]{name}[`'"*,)]|--{name}\b|, {name}[,)]"""
-    in_words = rf"\b{name} (?:\w+ )?{kind}\b|\b{kind},? (?:called |named )?{name}\b"
-    return bool(re.search(f"{as_code}|{in_words}", statement, re.IGNORECASE))
 
 
 def _search_for(text: str) -> list[str]:

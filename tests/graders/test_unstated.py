@@ -23,6 +23,9 @@ CASES = {
         [],
     ),
     "that an option gives": ("def f(self): self.max_sum = 1", "x.max_sum", "Add --max-sum.", []),
+    "in another convention": ("send('maxSum')", "assert 'maxSum' in sent", "Send the max_sum.", []),
+    "beside its function": (STRICT, "bill(1, strict=True)", "bill takes price (int) and strict (bool).", []),
+    "a known word and a given one": ("print('TIMES:OWED')", "assert 'TIMES:OWED' in out", "Print OWED.", []),
     "a route": ("route('/api/bill/pay')", "get('/api/bill/pay')", "Let us pay.", ["/api/bill/pay"]),
     "in parts": ("route('/api/bill/pay')", "get('/api/bill/pay')", "Under /api/bill/: list and pay.", []),
     "a library of both": ("import tomllib", "import tomllib", "", []),
@@ -68,3 +71,10 @@ def test_another_language(project):
         "shop_test.go": 'func TestIt(t *T) { Equal(t, s.NetTotal().Error(), "cart is empty", "no sale") }'
     }
     assert found(project, "", fix, hidden) == ["NetTotal", "cart is empty"]
+
+
+def test_the_terms_of_a_standard_are_not_listed_and_a_message_among_them_is(project):
+    terms = ["row-gap", "column-gap", "flex-wrap", "flex-basis", "flex-grow"]
+    fix = {"shop.py": f"TERMS = {terms}\ndef f():\n    raise ValueError('no such property')"}
+    hidden = {"tests/test_new.py": f"assert expand() == {terms}\nraises(match='no such property')"}
+    assert found(project, "Expand CSS shorthands.", fix, hidden) == ["no such property"]
