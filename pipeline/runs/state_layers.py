@@ -32,7 +32,7 @@ _TAR_TYPES: dict[Kind, bytes] = {
 _KINDS = {tar_type: kind for kind, tar_type in _TAR_TYPES.items()}
 _ATTRIBUTE = "SCHILY.xattr."
 _FILE_TYPE = "SCHILY.filetype"  # tar has no type for a socket, so it is a pipe with this record
-_SIZE, _CHUNKS = "PROBE.size", "PROBE.chunks"
+_SIZE, _CHUNKS, _SPARSE = "PROBE.size", "PROBE.chunks", "PROBE.sparse"
 
 
 class Chunk(NamedTuple):
@@ -56,6 +56,7 @@ class Member(NamedTuple):
     size: int = 0
     data: bytes = b""  # a file's content, unless it has chunks
     chunks: tuple[Chunk, ...] = ()
+    is_sparse: bool = False  # or else the disk has room reserved even where there is no data
 
 
 def pack_layer(members: Iterable[Member]) -> bytes:
@@ -138,6 +139,8 @@ def _header_of(member: Member) -> tarfile.TarInfo:
     if member.size != len(member.data):
         records[_SIZE] = str(member.size)
         records[_CHUNKS] = json.dumps(member.chunks)
+    if member.is_sparse:
+        records[_SPARSE] = "y"
     header.pax_headers = records
     return header
 
@@ -166,6 +169,7 @@ def _member_of(header: tarfile.TarInfo, packed: bytes) -> Member:
         size=int(records.get(_SIZE, header.size)),
         data=packed[header.offset_data : header.offset_data + header.size],
         chunks=tuple(chunks),
+        is_sparse=_SPARSE in records,
     )
 
 

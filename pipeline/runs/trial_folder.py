@@ -192,7 +192,7 @@ class TrialFolder:
 
     def discard_drafts(self) -> None:
         """What only an unfinished trial needs."""
-        for path in self.path.glob("*.partial"):
+        for path in (*self.path.glob("*.partial"), *self.states.path.glob("*.partial")):
             path.unlink()
         self.fault.unlink(missing_ok=True)
         self.checkpoint.discard()

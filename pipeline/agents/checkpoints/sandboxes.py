@@ -220,7 +220,7 @@ class TrackedSandbox(Sandbox):
         processes = (*self._real.processes(), *self._lost_processes)
         layers = self._real.save(store, tuple(left_out))
         is_whole, self._is_real_saved = not self._is_real_saved, True
-        is_same_shell = self.saved is not None and self.saved.shell == shell
+        is_same_shell = not shell or (self.saved is not None and self.saved.shell == shell)
         return {
             "sandbox": self.number,
             "layers": layers,

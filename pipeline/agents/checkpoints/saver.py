@@ -33,6 +33,7 @@ class Saver:
             return save(self.store)
         except (CannotSave, OSError) as problem:
             self._warn(str(problem))
+            self._seconds_until_sweep = 0  # what it did store takes room that the sandbox may need
             self._resting_until = time.monotonic() + _REST_PER_WORK * (time.monotonic() - began)
             return None
         except (Wrecked, HarnessFault):  # the sandbox's next command says so

@@ -45,6 +45,7 @@ class StoredCheckpoints(Checkpoints):
         self._saver = Saver(folder.states)
         self._events_kept = self._before_program = 0
         self._last_chance_to_tell: dict[Agent, int] = {}  # as a count of steps
+        self._states_at_checkpoint: list[Layers] = []
         self._recalled_layers: dict[int, Layers] = {}  # by the step that saved them
 
     @property
@@ -240,7 +241,8 @@ class StoredCheckpoints(Checkpoints):
                 self._log.add_without_spend("state", changes, is_checkpoint)
                 self._log.write()
                 if is_checkpoint:
-                    self._saver.sweep_if_due(self._open_states())
+                    self._states_at_checkpoint = list(self._open_states())
+            self._saver.sweep_if_due([*self._states_at_checkpoint, *self._open_states()])
 
     def _is_all_saved(self) -> bool:
         holders: list[TrackedSandbox | TrackedSnapshot] = [*self.sandboxes.values(), *self.snapshots]

@@ -9,10 +9,10 @@ from probe_resume.pipeline.core.errors import HarnessFault, InputError
 from probe_resume.pipeline.core.plain import digest
 from probe_resume.pipeline.environments.spec import ARCHIVE_PREFIXES, Environment, ImageEnvironment, Source
 from probe_resume.pipeline.sandbox.docker.container import Host
-from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
 from probe_resume.pipeline.sandbox.docker.engine import Engine
 from probe_resume.pipeline.sandbox.docker.image_cache import ImageCache
 from probe_resume.pipeline.sandbox.docker.lease import Lease, Remover
+from probe_resume.pipeline.sandbox.docker.limit_watch import LimitWatch
 from probe_resume.pipeline.sandbox.docker.recipes import Recipes
 from probe_resume.pipeline.sandbox.docker.sandbox import DockerSnapshot
 from probe_resume.pipeline.sandbox.images.store import Availability, KeepsImages
@@ -31,7 +31,7 @@ class DockerBackend(Backend, KeepsImages):
         self.images: ImageCache = ImageCache(self._engine, home, settings.cache, settings.max_image_gb)
         self._remover = Remover()
         host = Host(self._engine, self._lease, self._remover, settings)
-        self._watch = DiskWatch(host)
+        self._watch = LimitWatch(host)
         self._recipes = Recipes(host, self._watch, self.images, home / "surveys")
 
     def check(self) -> None:

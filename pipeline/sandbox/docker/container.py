@@ -37,6 +37,12 @@ class Host:
     remover: Remover
     limits: SandboxSettings
 
+    @property
+    def memory_mb(self) -> int:
+        """For one container: its cap, or three quarters of the engine's memory if that is less."""
+        all_memory_mb: int = self.engine.info["MemTotal"] >> 20
+        return min(self.limits.max_memory_mb, all_memory_mb * 3 // 4)
+
 
 class Container(Resource):
     """Made but not started. `beside` is a container whose processes this one is to see.
@@ -70,7 +76,7 @@ class Container(Resource):
             "OpenStdin": True,
             "StdinOnce": True,  # if we are killed, the shell sees the end of its input
             "Labels": host.lease.labels(),
-            "HostConfig": _isolation(host.limits)
+            "HostConfig": _isolation(host.limits, host.memory_mb)
             | ({"NetworkMode": f"container:{network_of.id}"} if network_of else own_network)
             | {"ReadonlyRootfs": read_only, "PidMode": f"container:{beside.id}" if beside else ""},
         }
@@ -193,8 +199,8 @@ class Container(Resource):
         return response
 
 
-def _isolation(limits: SandboxSettings) -> dict[str, Any]:
-    memory, disk = limits.max_memory_mb * 2**20, limits.max_disk_mb * 2**20
+def _isolation(limits: SandboxSettings, memory_mb: int) -> dict[str, Any]:
+    memory, disk = memory_mb * 2**20, limits.max_disk_mb * 2**20
     return {
         "IpcMode": "private",
         "CapDrop": ["ALL"],

@@ -18,9 +18,9 @@ from probe_resume.pipeline.environments.spec import BuiltEnvironment, Environmen
 from probe_resume.pipeline.sandbox.docker import python_environment
 from probe_resume.pipeline.sandbox.docker.building import build_dockerfile
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
-from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
 from probe_resume.pipeline.sandbox.docker.image_cache import Image, ImageCache
 from probe_resume.pipeline.sandbox.docker.lease import RUN_LABEL
+from probe_resume.pipeline.sandbox.docker.limit_watch import LimitWatch
 from probe_resume.pipeline.sandbox.docker.reading import Reader
 from probe_resume.pipeline.sandbox.docker.sandbox import DockerSandbox, DockerSnapshot, Root
 from probe_resume.pipeline.sandbox.docker.writing import plan_edits
@@ -47,7 +47,7 @@ class _Survey(Plain):
 
 
 class Recipes:
-    def __init__(self, host: Host, watch: DiskWatch, images: ImageCache, notes: Path) -> None:
+    def __init__(self, host: Host, watch: LimitWatch, images: ImageCache, notes: Path) -> None:
         self._notes = notes
         self._host = host
         self._watch = watch

@@ -17,9 +17,9 @@ from probe_resume.pipeline.runs.state_layers import Member
 from probe_resume.pipeline.runs.state_store import CannotSave, Layers, StateStore
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.differences import Differences
-from probe_resume.pipeline.sandbox.docker.disk_watch import DiskWatch
 from probe_resume.pipeline.sandbox.docker.image_cache import Image
 from probe_resume.pipeline.sandbox.docker.layers import stored_layers
+from probe_resume.pipeline.sandbox.docker.limit_watch import LimitWatch
 from probe_resume.pipeline.sandbox.docker.listing import Listing
 from probe_resume.pipeline.sandbox.docker.reading import Reader
 from probe_resume.pipeline.sandbox.docker.relay import Relay
@@ -47,7 +47,7 @@ _KILLED = 128 + 9
 class Root:
     """A prepared state. Its image lasts as long as any snapshot or sandbox that descends from it."""
 
-    def __init__(self, host: Host, watch: DiskWatch, image: Image, launch: Launch) -> None:
+    def __init__(self, host: Host, watch: LimitWatch, image: Image, launch: Launch) -> None:
         self.host = host
         self.watch = watch
         self.image = image

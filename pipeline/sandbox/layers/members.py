@@ -36,7 +36,12 @@ def describe(path: str, source: str, status: os.stat_result) -> Member:
         attributes=attributes_of(source),
         target=os.readlink(source) if kind == "link" else "",
         size=status.st_size if kind == "file" else 0,
+        is_sparse=kind == "file" and is_sparse(status),
     )
+
+
+def is_sparse(status: os.stat_result) -> bool:
+    return status.st_blocks * 512 < status.st_size
 
 
 def attributes_of(source: str) -> tuple[tuple[str, bytes], ...]:

@@ -65,6 +65,8 @@ class Overseer:
 
     def close(self) -> None:
         with self._lock:
+            with suppress(OSError):  # a forked process may hold a copy, which closing would leave open
+                self._control.shutdown(socket.SHUT_RDWR)
             self._control.close()
             while self._idle:
                 self._idle.pop().close()

@@ -9,7 +9,13 @@ from pathlib import Path
 from probe_resume.pipeline.runs.state_layers import OPAQUE, Member
 from probe_resume.pipeline.runs.state_store import Piece
 from probe_resume.pipeline.sandbox.interface import Entry, Files
-from probe_resume.pipeline.sandbox.layers.members import data_ranges, describe, is_sandbox_attribute, opened
+from probe_resume.pipeline.sandbox.layers.members import (
+    data_ranges,
+    describe,
+    is_sandbox_attribute,
+    is_sparse,
+    opened,
+)
 from probe_resume.pipeline.sandbox.layers.stack import LayerStack, Node, parts
 from probe_resume.pipeline.sandbox.system_calls import copy_file_range
 
@@ -114,6 +120,8 @@ class LayerWriter:
             try:
                 fill(member, descriptor)
                 os.ftruncate(descriptor, member.size)  # it may end in a hole
+                if not member.is_sparse and is_sparse(os.fstat(descriptor)):
+                    os.posix_fallocate(descriptor, 0, member.size)
             finally:
                 os.close(descriptor)
         else:

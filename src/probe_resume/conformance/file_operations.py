@@ -16,6 +16,11 @@ def write(path, size, offset=0):
     os.pwrite(descriptor, random.Random(size).randbytes(size), offset)
     os.close(descriptor)
 
+def reserve(path):
+    write(path, 0)
+    with open(path, "r+b") as file:
+        os.posix_fallocate(file.fileno(), 0, 6 * 2**20)
+
 def remove(path):
     shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
 
@@ -78,6 +83,7 @@ def random_operation(chance, has_users, state_limits):
         f"os.link({path}, {other}, follow_symlinks=False)",
         f"os.symlink('nowhere', {path})",
         f"os.mkfifo({path})",
+        f"reserve({path})",
         f"os.chmod({chance.choice([path, path, old_folder])}, {mode})",
         f"os.chown({chance.choice([path, path, old_folder])}, {user}, {user}, follow_symlinks=False)",
         f"os.utime({path}, ns=({time}, {time}), follow_symlinks=False)",
