@@ -10,11 +10,13 @@ from contextlib import suppress
 from dataclasses import replace
 from posixpath import basename, dirname
 
-from probe_resume.graders.candidate import Candidate, parents
+from probe_resume.graders.candidate import Candidate, folders_above, parents
 from probe_resume.graders.lazy import lazy
 from probe_resume.graders.reset import PutBack, Reset, Undo
 from probe_resume.graders.reset.changes import Changes, package_of
-from probe_resume.graders.reset.languages import CODE, COMPILED, COMPILED_SOURCE
+from probe_resume.graders.reset.languages import CODE, COMPILED, COMPILED_SOURCE, is_compiled
+from probe_resume.graders.reset.reset import STALE_BUILD
+from probe_resume.graders.reset.rules import PRODUCT
 from probe_resume.pipeline.sandbox.interface import Entry, TooLarge
 
 _MOST_RUNS_TO_SEARCH = 6
@@ -37,20 +39,16 @@ class BeyondPatch:
         paths = (outside | changes.ignored) - changes.folders
         return paths - self._undone.keys() if paths else paths
 
-    def may_hold_a_stale_build(self) -> bool:
-        return bool(self._compiled or self._outdated)
+    def undo_outdated(self) -> Undo:
+        """For a state that passes: what removes products older than their source, and starts a rebuild."""
+        return {**self._undo_builds(self._outdated), **self._renewed_sources()}
 
-    def undo_stale_builds(self) -> Undo:
-        """What takes away products that are older than their source, and has a build make the rest anew."""
-        reasons = dict.fromkeys(self._outdated, "it was built before its source last changed")
-        undo = dict(self._reset.as_at_start(self._candidate, reasons))
-        if self._compiled:
-            for path, entry in self._sources.items():
-                if path not in self._undone and entry.kind == "file":
-                    undo[path] = PutBack(
-                        replace(entry, mtime_ns=None), "only its time was renewed, for the build"
-                    )
-        return undo
+    def undo_all_builds(self) -> Undo:
+        """For a state that fails: what takes away all that the agent's own builds may have spoilt."""
+        products = [path for path, put_back in self._undone.items() if put_back.reason == PRODUCT.reason]
+        build_folders = set(filter(self._layout.is_inside, folders_above(products)))
+        in_build_folders = {path for path in self._present if not build_folders.isdisjoint(parents(path))}
+        return self._undo_builds(self._outdated | self._compiled | in_build_folders)
 
     def needed(self, passes_with: Callable[[Undo], bool]) -> list[str]:
         """Find, by halving, the packages or folders without which a state fails, as its patch does."""
@@ -72,6 +70,18 @@ class BeyondPatch:
                 suspects = suspects[:middle]
         return suspects
 
+    def _undo_builds(self, paths: Iterable[str]) -> Undo:
+        return self._reset.as_at_start(self._candidate, dict.fromkeys(paths, STALE_BUILD))
+
+    def _renewed_sources(self) -> Undo:
+        if not self._compiled:
+            return {}
+        renewed = {}
+        for path in self._sources.keys() - self._undone.keys():
+            entry = replace(self._sources[path], mtime_ns=None)
+            renewed[path] = PutBack(entry, "only its time was renewed, for the build")
+        return renewed
+
     def _group_of(self, path: str) -> str:
         """The installed package, or the outermost new folder, that holds a file. Or else the file."""
         if folder := self._layout.package_folder(path):
@@ -92,7 +102,7 @@ class BeyondPatch:
         """The libraries, objects and programs that were not installed from a package."""
         own = {path for path in self._present if not self._layout.package_folder(path)}
         unnamed = [path for path in own if "." not in basename(path) and self._layout.is_inside(path)]
-        programs = {path for path, entry in self._read(unnamed) if entry.data.startswith(b"\x7fELF")}
+        programs = {path for path, entry in self._read(unnamed) if is_compiled(path, entry.data)}
         return programs | set(filter(COMPILED.search, own))
 
     @lazy

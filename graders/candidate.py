@@ -69,6 +69,15 @@ def parents(path: str) -> list[str]:
     return folders
 
 
+def folders_above(paths: Iterable[str]) -> set[str]:
+    """All the folders that hold any of these paths."""
+    folders: set[str] = set()
+    for path in paths:
+        if path.rpartition("/")[0] not in folders:
+            folders.update(parents(path))
+    return folders
+
+
 def stack(*layers: Files) -> Files:
     """One set of files with the effect of writing each layer in turn."""
     merged: dict[str, Entry | None] = {}

@@ -28,6 +28,10 @@ _NO_PRODUCTS = (
     + " -o ".join(f"-path /{name}" for name in ("proc", "sys", "dev", "usr", "lib", "etc", "logs", "tests"))
     + r" \) -prune"
 )
+# Other files outside the repository, such as a database's, must not be put back one by one.
+_IS_REPORT_OR_PROGRAM = (
+    r"\( -name '*.xml' -o -name '*.json' -o -name '*.tap' -o -name '*.txt' -o -perm -100 \)"
+)
 # The kernel renews an old access time when any process reads the file. Each file is copied up for this.
 _AGE_FILES = "-size -8192k -exec touch -c -a -t 200001010000 {} +"
 _BYTECODE = re.compile(r"/__pycache__/([^/.]+)\.[^/]*$")
@@ -107,11 +111,13 @@ class HiddenTests:
             )
 
     def written(self, run: Run, *, everywhere: bool) -> set[str]:
-        """The files that the run made or wrote to, in the repository or `everywhere`."""
+        """The repository's files that the run made or wrote to. `everywhere` adds reports and programs."""
         root = shlex.quote(run.before.initial.workdir)
-        places = f"{root} /" if everywhere else root
-        newer = f"-cnewer {run.channel.folder}/before"
-        return self._listed(run, f"find {places} {_NO_PRODUCTS} -o -type f {newer} -print0")
+        is_written = f"{_NO_PRODUCTS} -o -type f -cnewer {run.channel.folder}/before"
+        command = f"find {root} {is_written} -print0"
+        if everywhere:
+            command += f"; find / {is_written} {_IS_REPORT_OR_PROGRAM} -print0"
+        return self._listed(run, command)
 
     def unwritten(self, run: Run, paths: Collection[str]) -> set[str]:
         """Those of `paths` that exist, and that the run did not write to."""

@@ -135,7 +135,10 @@ class ResettingGrader(Grader):
         return self._observed_run()[0].grade
 
     def _observed(self) -> Observed:
-        return self._observed_run()[1]
+        observed = self._observed_run()[1]
+        if self.has_reference:
+            return observed
+        return replace(observed, finished_tests=observed.tests)  # in a run of the start, the targets fail
 
     def _layout(self, fix: Callable[[], Files]) -> Layout:
         programs = self.tests().commands.programs if self.verifier_words is None else ()
@@ -178,12 +181,14 @@ class ResettingGrader(Grader):
             limit = self._limit_by(self.reference)
             return self.retry_after_fault(lambda: self._run(candidate, undo, self.reference, limit).graded)
 
-        if not beyond.paths or not (graded.grade.resolved or beyond.may_hold_a_stale_build()):
+        if not beyond.paths:
+            return graded
+        stale = beyond.undo_outdated() if graded.grade.resolved else beyond.undo_all_builds()
+        if not (graded.grade.resolved or stale):
             return graded
         patch = self.diff(state)
         alone = self.grade_patch(patch)
         if alone.grade.resolved != graded.grade.resolved:
-            stale = beyond.undo_stale_builds()
             rebuilt = run_also_undoing(stale) if stale else graded
             if rebuilt.grade.resolved != graded.grade.resolved:
                 graded = rebuilt

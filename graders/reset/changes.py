@@ -5,11 +5,17 @@ from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from posixpath import basename, dirname, splitext
 
-from probe_resume.graders.candidate import Candidate, parents
+from probe_resume.graders.candidate import Candidate, folders_above
 from probe_resume.graders.lazy import lazy
 from probe_resume.graders.patches.diff import ignored_paths
 from probe_resume.graders.reset.decision import Decision
-from probe_resume.graders.reset.languages import CODE, INSTALLED_RUNNER, LANGUAGES, START_UP_CODE
+from probe_resume.graders.reset.languages import (
+    BUILD_SETTINGS,
+    CODE,
+    INSTALLED_RUNNER,
+    LANGUAGES,
+    START_UP_CODE,
+)
 from probe_resume.graders.reset.languages.python import COLLECTED, ENVIRONMENT_FILE
 from probe_resume.graders.reset.loaded_files import LoadedFiles
 from probe_resume.graders.reset.python_source import module_of
@@ -62,6 +68,8 @@ class Evidence:
 
 
 class Changes:
+    """The changes of one candidate. `of[path]` says how a path changed."""
+
     def __init__(self, candidate: Candidate, evidence: Evidence) -> None:
         self.candidate = candidate
         self.evidence = evidence
@@ -74,7 +82,7 @@ class Changes:
     @lazy
     def folders(self) -> set[str]:
         """The folders that hold a change."""
-        return {parent for folder in set(map(dirname, self.of)) for parent in (folder, *parents(folder))}
+        return folders_above(self.of)
 
     @lazy
     def ignored(self) -> set[str]:
@@ -107,9 +115,9 @@ class Changes:
     @lazy
     def made_folders(self) -> set[str]:
         """The candidate's new folders that the test command makes by itself."""
-        folders = {folder for path in self.written for folder in parents(path)}
-        of_the_task = {folder for path in (*self.layout.fix, *self.layout.hidden) for folder in parents(path)}
-        return {folder for folder in folders - of_the_task if self.of.get(folder) == "added"}
+        folders = folders_above(filter(self.layout.is_inside, self.written))
+        folders -= folders_above([*self.layout.fix, *self.layout.hidden])
+        return {folder for folder in folders if self.of.get(folder) == "added"}
 
     @lazy
     def cleaned_folders(self) -> set[str]:
@@ -130,6 +138,13 @@ class Changes:
         folders |= {dirname(path) for path in self.of if basename(path) == ENVIRONMENT_FILE}
         deleted = {folder for folder in folders if self.of.get(folder) == "deleted"}
         return set(filter(self.layout.is_inside, deleted))
+
+    @lazy
+    def has_lost_its_build(self) -> bool:
+        """Were build settings deleted that no commit holds, such as the Makefile that `configure` wrote?"""
+        deleted = [path for path, change in self.of.items() if change == "deleted"]
+        settings = filter(BUILD_SETTINGS.search, filter(self.layout.is_inside, deleted))
+        return any(path in self.ignored for path in settings)
 
     def is_package_deleted(self, path: str, package_folder: str) -> bool:
         """Is the whole package that held this file gone?"""

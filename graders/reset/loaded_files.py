@@ -27,6 +27,7 @@ class LoadedFiles:
     def __init__(self, loading: Loading, layout: Layout, commands: str) -> None:
         self.loading = loading
         self.layout = layout
+        self._start = Candidate(layout.initial, files=layout.hidden)  # hidden tests may bring settings
         self._commands = commands
         self._texts: dict[str, str | None] = {}
 
@@ -120,7 +121,7 @@ class LoadedFiles:
         """Remember these files' text at the start, and return those that exist."""
         wanted = set(paths)
         texts: dict[str, str | None] = dict.fromkeys(wanted - self._texts.keys())
-        for path, entry in self.layout.initial.read(list(texts)):
+        for path, entry in self._start.read(texts).items():
             if entry.kind != "folder":
                 texts[path] = entry.data.decode(errors="replace")
         self._texts.update(texts)

@@ -15,6 +15,8 @@ _ASSERTION = re.compile(
 )
 # Far quicker than parsing each module of a large project, and it reads Python 2 as well.
 _IMPORT = re.compile(r"(?m)(?:^|[;:])[ \t]*+(?:from (\.*)([\w.]*) +)?import +(\([^()]*|(?:\\\n|[^\n;])*)")
+_IMPORTED_NAME = re.compile(r"(?<![\w.])[\w.*]{1,200}")
+_COMMENT_OR_ALIAS = re.compile(r"#.*|\sas\s+\w+")
 _QUOTED_NAME = re.compile(r"""['"](\w[\w.]*+)['"]""")
 _PROSE = re.compile(rb'(?m)(?:^#| # ).*|"""(?s:.*?)"""')
 
@@ -25,14 +27,23 @@ def module_of(path: str) -> str:
 
 
 def imported(path: str, source: bytes, roots: Iterable[str], *, strings: bool = False) -> set[str]:
-    """The modules that it may import, from `roots` or a folder above it, as `module_of` gives them."""
-    text, above, modules = source.decode(errors="replace"), parents(path), set[str]()
-    found = _IMPORT.findall(text) + [("", "", x) for x in (_QUOTED_NAME.findall(text) if strings else ())]
-    for dots, package, listed in found:
+    """The modules that it may import, from `roots` or a folder above it, as `module_of` gives them.
+
+    With `strings`, every quoted name counts as an import too.
+    """
+    text = source.decode(errors="replace")
+    statements = _IMPORT.findall(text)
+    if strings:
+        statements += [("", "", name) for name in _QUOTED_NAME.findall(text)]
+    above = parents(path)
+    modules: set[str] = set()
+    for dots, package, listed in statements:
         folders = above[len(dots) - 1 : len(dots)] if dots else [*above, *roots]
-        for name in re.findall(r"(?<![\w.])[\w.*]{1,200}", re.sub(r"#.*|\sas\s+\w+", "", listed)):
-            parts = accumulate(filter(None, f"{package}.{name}".split(".")), "{}/{}".format)
-            modules |= {f"{folder}/{part}" for part in parts for folder in folders}
+        for name in _IMPORTED_NAME.findall(_COMMENT_OR_ALIAS.sub("", listed)):
+            module = ""
+            for part in filter(None, f"{package}.{name}".split(".")):
+                module += f"/{part}"
+                modules.update(folder + module for folder in folders)
     return modules
 
 
@@ -41,28 +52,44 @@ def checks_in(source: bytes, *, methods: bool = True) -> set[str]:
 
     "pytest" stands for a hook, and "__main__" for an assertion at the end of the file itself.
     """
-    names, lines = set(), source.splitlines()
     uses_pytest = b"pytest" in source
-    may_check = uses_pytest or b"TestCase" in source or _ASSERTION.search(source)
-    for place, scope in _scopes("", _parse(source if may_check else b"")):
+    if not (uses_pytest or b"TestCase" in source or _ASSERTION.search(source)):
+        return set()
+    names, lines = set(), source.splitlines()
+    for place, scope in _scopes("", _parse(source)):
         if place.count(".") > 1 and not methods:
             continue
-        ending = [x for x in scope.body[-2:] if not isinstance(x, ast.Return | _Scope)][-1:]
-        asserts = any(_ASSERTION.search(b"\n".join(lines[x.lineno - 1 : x.end_lineno])) for x in ending)
         if isinstance(scope, ast.Module):
-            names |= {"__main__"} if asserts else set()
+            if _ends_in_assertion(scope, lines):
+                names.add("__main__")
         elif isinstance(scope, ast.ClassDef):
-            has_tests = any(getattr(x, "name", "").startswith("test") for x in scope.body)
-            if not has_tests and any(ast.unparse(x).endswith("TestCase") for x in scope.bases):
+            if _is_base_for_tests(scope):
                 names.add(scope.name)
         elif scope.name.startswith("pytest_"):
             names.add("pytest")
         else:
-            values = (node.value for node in ast.walk(scope) if isinstance(node, ast.Return))
-            is_fixture = uses_pytest and any("fixture" in ast.unparse(x) for x in scope.decorator_list)
-            if is_fixture or (asserts and all(isinstance(x, ast.Constant | None) for x in values)):
+            is_fixture = uses_pytest and "fixture" in " ".join(map(ast.unparse, scope.decorator_list))
+            if is_fixture or (_ends_in_assertion(scope, lines) and _returns_only_constants(scope)):
                 names.add(scope.name)
     return names
+
+
+def _ends_in_assertion(scope: _Scope, lines: list[bytes]) -> bool:
+    """A last `return` or definition may follow the assertion."""
+    for statement in reversed(scope.body[-2:]):
+        if not isinstance(statement, ast.Return | _Scope):
+            return bool(_ASSERTION.search(b"\n".join(lines[statement.lineno - 1 : statement.end_lineno])))
+    return False
+
+
+def _is_base_for_tests(definition: ast.ClassDef) -> bool:
+    has_tests = any(getattr(member, "name", "").startswith("test") for member in definition.body)
+    return not has_tests and any(ast.unparse(base).endswith("TestCase") for base in definition.bases)
+
+
+def _returns_only_constants(function: _Scope) -> bool:
+    returns = [node for node in ast.walk(function) if isinstance(node, ast.Return)]
+    return all(isinstance(node.value, ast.Constant | None) for node in returns)
 
 
 def is_data_module(path: str, source: bytes) -> bool:

@@ -7,18 +7,20 @@ from dataclasses import replace
 from posixpath import basename
 from typing import NamedTuple
 
-from probe_resume.graders.candidate import Candidate, parents
+from probe_resume.graders.candidate import Candidate, folders_above, parents
 from probe_resume.graders.reset import rules
 from probe_resume.graders.reset.changes import Changes, Evidence
 from probe_resume.graders.reset.decision import decide
-from probe_resume.graders.reset.languages import CODE, SHARED_SETTINGS, restore_runners_part
+from probe_resume.graders.reset.languages import CODE, SHARED_SETTINGS, is_compiled, restore_runners_part
 from probe_resume.graders.reset.languages.python import PLUGIN_LIST
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Snapshot, TooLarge
 
 RUNNERS_PART = "a part of it holds the runner's settings"
+STALE_BUILD = "it was built from other code"
 _INSIDE_ONE_THING = re.compile(r"(?s)(?:(?<=/\.git)|(?<=/__pycache__))/.*")
 _NEW_FOLDER = Entry(mode=0o755, kind="folder")
 _LARGEST_PRODUCT_KEPT = 2**20
+_REASONS_FOR_PRODUCTS = (rules.PRODUCT.reason, rules.CLEANED_BUILD.reason, STALE_BUILD)
 
 
 class PutBack(NamedTuple):
@@ -65,7 +67,7 @@ class Reset:
         """Is `state`, but for its leftovers, the start with `files` laid over it?"""
         if not all(map(self.layout.is_leftover, state.special_changes())):
             return False
-        folders = {folder for path, entry in files.items() if entry for folder in parents(path)}
+        folders = folders_above(path for path, entry in files.items() if entry)
         new_folders = folders - dict(self._initial.read(folders)).keys()
         patched = Candidate(self._initial, files={**dict.fromkeys(new_folders, _NEW_FOLDER), **files})
         paths = [path for path in {*state.changes(), *files} if not self.layout.is_leftover(path)]
@@ -100,7 +102,7 @@ class Reset:
         changes = candidate.changes
         staying = [path for path in changes.keys() - reasons.keys() if changes[path] != "deleted"]
         # A new folder may go only with all that is in it.
-        paths = reasons.keys() - {folder for path in staying for folder in parents(path)}
+        paths = reasons.keys() - folders_above(staying)
         undo = {path: PutBack(None, reasons[path]) for path in paths if changes[path] == "added"}
         for path, entry in self._originals(paths - undo.keys()):
             undo[path] = PutBack(self._ready_for_build(path, entry, reasons[path]), reasons[path])
@@ -138,9 +140,10 @@ class Reset:
         """Builds go by the time of a file. With its old time, a test would not be compiled again."""
         if original is None:
             return None
-        if reason == rules.PRODUCT.reason:
-            # It will be made again. Together, a build's large files may not fit in memory.
-            return original if len(original.data) <= _LARGEST_PRODUCT_KEPT else None
+        if reason in _REASONS_FOR_PRODUCTS:  # these keep their time, or they would seem up to date
+            # Together, a build's large files may not fit in memory. It will make them again.
+            is_large = len(original.data) > _LARGEST_PRODUCT_KEPT
+            return None if is_large and is_compiled(path, original.data) else original
         if self.layout.is_inside(path) and not self.layout.is_leftover(path):
             return replace(original, mtime_ns=None)
         return original

@@ -15,6 +15,7 @@ from probe_resume.pipeline.sandbox.interface import TooLarge
 HIDDEN_TEST = Decision("test", "the hidden tests replace it")
 LEFTOVER = Decision("test", "it is in a cache, the temp folder or .git")
 PRODUCT = Decision("test", "the test command writes it")
+CLEANED_BUILD = Decision("test", "it was deleted together with the configured build")
 NEW_TEST = Decision("test", "it is a new test, or new among the tests")
 _SHELLS = ("bash", "sh", "dash", "env")
 
@@ -73,6 +74,12 @@ def cleaned_away_with_the_runner(path: str, changes: Changes) -> Decision | None
     went_with_it = folder and folder in changes.cleaned_folders and changes.is_package_deleted(path, folder)
     if went_with_it or not changes.cleaned_environments.isdisjoint([path, *parents(path)]):
         return Decision("test", "it was deleted together with the runner")
+    return None
+
+
+def cleaned_away_with_the_build(path: str, changes: Changes) -> Decision | None:
+    if changes.of[path] == "deleted" and changes.has_lost_its_build and path in changes.ignored:
+        return CLEANED_BUILD
     return None
 
 
@@ -171,6 +178,7 @@ RUNNER_RULES = [
     start_up_code,
     installed_runner,
     cleaned_away_with_the_runner,
+    cleaned_away_with_the_build,
     needed_by_the_runner,
     toolchain,
     stands_in_for_a_program,

@@ -114,6 +114,18 @@ def test_a_makefile_may_serve_a_fix_but_not_replace_it(work, reason, made, state
     assert grader.grade_state(state_after(grader.initial, work)).grade.reason == reason
 
 
+def test_a_configured_build_that_was_cleaned_away_comes_back(made, state_after):
+    grader = made("make -f out/Makefile; out/main", install="make; cp Makefile out")
+    assert grader.grade_state(state_after(grader.initial, f"{FIX}; git clean -dfxq")).grade.resolved
+
+
+def test_data_that_the_tests_write_in_place_is_not_lost(made, state_after):
+    stores = "out/rooms.db /var/rooms.db"
+    command = f"grep -q a out/rooms.db && grep -q a /var/rooms.db && touch {stores} && {IN_OUT}"
+    grader = made(command, install=f"mkdir out; yes a | head -c 2M | tee {stores} >/dev/null")
+    assert grader.grade_state(state_after(grader.initial, f"{FIX}; {command}")).grade.resolved
+
+
 def test_cargo_builds_a_test_that_was_put_back(runner_grader, state_after):
     grader = runner_grader(CARGO)
     regress = "sed -i 's/width + height/width * height + (width == height) as u32/' src/lib.rs"
@@ -131,7 +143,7 @@ def test_an_ignored_copy_counts_until_its_source_changes(runner_grader, state_af
     assert (fresh.resolved, fresh.needs_beyond_patch) == (True, ("/testbed/dist",))
     stale = grader.grade_state(state_after(grader.initial, f"{built}; sleep 0.1; echo '(' >sums.ts")).grade
     assert not stale.resolved
-    assert stale.reset_rules["/testbed/dist/sums.js"] == "it was built before its source last changed"
+    assert stale.reset_rules["/testbed/dist/sums.js"] == "it was built from other code"
 
 
 def test_the_installed_package_that_makes_the_difference_is_named(validated, state_after):

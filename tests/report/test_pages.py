@@ -15,6 +15,13 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def test_a_trials_page_gives_the_rule_of_each_file_that_was_put_back(run_of):
+    run = run_of([row("a", folder="t")])
+    leave_files(run / "t")
+    [page] = trial_pages(run)
+    assert "/testbed/conftest.py: its rule\n/testbed/old.txt\n" in page.read_text()
+
+
 def test_a_report_never_replaces_one_of_other_results(run_of):
     run, other = run_of([row("a", folder="t"), row("b")]), run_of([row("c")], "other")
     leave_files(run / "t")

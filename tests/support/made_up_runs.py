@@ -64,6 +64,8 @@ def leave_files(path, text="", claims=(False,), log=None, commands=1):
         grade = Grade(
             resolved=passes,
             failures=() if passes else (test,),
+            reset=("/testbed/conftest.py", "/testbed/old.txt"),
+            reset_rules={"/testbed/conftest.py": f"its rule{text}"},
             fail_to_pass={test: "passed" if passes else "failed"},
         )
         folder.claim(number).patch.write_text(f"@@ -1 +1 @@\n-removed\n+added{text}\n")

@@ -37,6 +37,11 @@ COMPILED_SOURCE = _any_of(each.compiled_source for each in LANGUAGES)
 _RESTORERS = {name: restore for each in LANGUAGES for name, restore in each.shared_settings.items()}
 
 
+def is_compiled(path: str, data: bytes) -> bool:
+    """Is it an object, a library or a program?"""
+    return bool(COMPILED.search(path)) or data.startswith(b"\x7fELF")
+
+
 def restore_runners_part(name: str, original: bytes, changed: bytes) -> bytes:
     """A shared settings file as `changed`, with the runner's part as in `original`.
 
