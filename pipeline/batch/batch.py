@@ -61,9 +61,9 @@ def carry_out(folder: RunFolder, manifest: RunManifest, work: Work, options: Bat
         _check_grading([*regrading.trials, *pending], regrading, options)
         _check_agents(pending, manifest.source, folder.path, options, capped=work.cap is not None)
 
-        folder.upgrade()
         if work.trials and (agents := work.trials[0].agents):
             folder.keep_prompts(agents.templates)
+        folder.upgrade()
         regrading.set_results_aside(folder)
         folder.begin(manifest, tiers_of(work.trials))
         for result in regrading.results:

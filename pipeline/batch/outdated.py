@@ -84,18 +84,18 @@ def _awaiting(folder: RunFolder, manifest: RunManifest, has_new_grader: bool) ->
         older = awaiting.pop(result.key, None)
         if result.reason == NO_PREDICTION or (result.is_final and not has_new_grader):
             continue
-        if result.outcome == "error":  # it stays where it is, unless grading alone may mend it
-            is_outdated = bool(manifest.regraded_from) and _has_work_to_grade(
-                folder.trial(result.key), manifest
-            )
-        else:
-            is_outdated = has_new_grader
+        is_outdated = has_new_grader
+        if result.outcome == "error":
+            is_outdated = _grading_may_mend(folder.trial(result.key), manifest)
         if older or is_outdated:
             awaiting[result.key] = result_to_regrade(result, older)
     return awaiting
 
 
-def _has_work_to_grade(folder: TrialFolder, manifest: RunManifest) -> bool:
+def _grading_may_mend(folder: TrialFolder, manifest: RunManifest) -> bool:
+    """Whether a trial that ended in an error is to be regraded. Any other error stays where it is."""
+    if not manifest.regraded_from:  # the run's own command tries it again
+        return False
     if manifest.command == "run":
         return stored_claims(folder) is not None
     if manifest.command == "review":

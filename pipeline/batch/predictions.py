@@ -54,12 +54,12 @@ def record_missing(folder: RunFolder, missing: Sequence[Result], only_predicted:
     """Count the tasks with no prediction as unresolved, or with `only_predicted`, stop counting them."""
     if not missing:
         return
-    stored = {result.key: result.reason for result in folder.results()}
+    counted = {result.key for result in folder.results() if result.reason == NO_PREDICTION}
+    folder.drop_results(counted.intersection(result.key for result in missing))  # their tiers may be new
     if only_predicted:
-        folder.drop_results({result.key for result in missing if stored.get(result.key) == NO_PREDICTION})
         return
     # An earlier file may have given a task a patch. Its result stands, even if that is an error.
-    known = stored.keys() | earlier_results(folder.path).keys()
+    known = {result.key for result in folder.results()} | earlier_results(folder.path).keys()
     for result in missing:
         if result.key not in known:
             folder.record(result)

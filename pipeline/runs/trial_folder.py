@@ -195,6 +195,7 @@ class TrialFolder:
         for path in (*self.path.glob("*.partial"), *self.states.path.glob("*.partial")):
             path.unlink()
         self.fault.unlink(missing_ok=True)
+        self.exclusion_log.unlink(missing_ok=True)
         self.checkpoint.discard()
 
     def contents(self) -> dict[str, bytes]:
