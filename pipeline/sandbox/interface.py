@@ -114,10 +114,15 @@ class Sandbox(Resource):
             "This backend's sandboxes cannot have a proxy, so it cannot be used with --network."
         )
 
+    def shell_state(self) -> str | None:
+        """The shell's state after its last command, where a backend has a quicker way than to ask it."""
+        return None
+
     def save(self, store: StateStore, left_out: Collection[str] = ()) -> Layers:
         """Store what has changed since the last call, or since this sandbox began, for `Snapshot.resume`.
 
-        The paths in `left_out` count as unchanged, with all below them. Raises CannotSave or Wrecked.
+        It is called between commands. The paths in `left_out` count as unchanged, with all below them.
+        Raises CannotSave or Wrecked.
         """
         raise CannotSave("this backend does not save states")
 

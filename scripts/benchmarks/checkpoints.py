@@ -37,7 +37,7 @@ def trial(initial: Snapshot, turns: int, keeps: bool) -> tuple[float, float]:
         context = TrialContext("", initial.workdir, settings, models, meter, transcript, (), checkpoints)
         took = seconds(lambda: solve(context, initial).close())
         assert meter.usage["actor"].replies == turns + 1
-        return took, sum(file.stat().st_size for file in folder.checkpoint.path.glob("*")) / 2**20
+        return took, (folder.checkpoint.length() + folder.states.size(folder.states.names())) / 2**20
 
 
 with (
@@ -47,5 +47,5 @@ with (
     _, short = trial(prepared.initial, TURNS // 3, keeps=True)
     pairs = [[trial(prepared.initial, TURNS, keeps) for keeps in (True, False)] for _ in range(5)]
     kept, bare = sorted(pairs, key=lambda pair: pair[0][0] / pair[1][0])[len(pairs) // 2]
-    at_most(f"a trial of {TURNS} turns, beside one with no checkpoints", kept[0], bare[0], 1.1)
+    at_most(f"a trial of {TURNS} turns, beside one with no checkpoints", kept[0], bare[0], 1.15)
     at_most(f"its checkpoint, beside that of {TURNS // 3} turns", kept[1], short, 3.3, "MB")

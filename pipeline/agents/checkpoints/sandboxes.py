@@ -215,8 +215,9 @@ class TrackedSandbox(Sandbox):
     def save_changes(self, store: StateStore, left_out: Iterable[str]) -> dict[str, Any]:
         """Save what is new. Returns it as JSON, for `note_saved`. Raises CannotSave or Wrecked."""
         assert self._real
-        shell, printed = describe_shell(self._real.shell)
-        self._unseen_output += printed
+        if (shell := self._real.shell_state()) is None:
+            shell, printed = describe_shell(self._real.shell)
+            self._unseen_output += printed
         processes = (*self._real.processes(), *self._lost_processes)
         layers = self._real.save(store, tuple(left_out))
         is_whole, self._is_real_saved = not self._is_real_saved, True

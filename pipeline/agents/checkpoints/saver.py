@@ -47,11 +47,17 @@ class Saver:
             return
         began = time.monotonic()
         with suppress(Damaged):  # which restoring deals with
-            needed = {name for layers in needed_states for name in self.store.needed_by(layers)}
-            if self.store.size(self.store.names() - needed) > _BYTES_WORTH_A_SWEEP:
-                self.store.keep_only(needed)
+            self._sweep(needed_states)
         took = time.monotonic() - began
         self._seconds_until_sweep = max(_SECONDS_OF_SAVING_BETWEEN_SWEEPS, _REST_PER_WORK * took)
+
+    def _sweep(self, needed_states: Iterable[Layers]) -> None:
+        names = self.store.names()
+        if self.store.size(names) <= _BYTES_WORTH_A_SWEEP:  # which is quicker to see than what is needed
+            return
+        needed = {name for layers in needed_states for name in self.store.needed_by(layers)}
+        if self.store.size(names - needed) > _BYTES_WORTH_A_SWEEP:
+            self.store.keep_only(needed)
 
     def _warn(self, reason: str) -> None:
         if reason not in self._reasons_told:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -25,6 +25,8 @@ from probe_resume.pipeline.sandbox.interface import Shell, Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.interruption import interruptible
 
 _SURVIVABLE = (Wrecked, ContextOverflow, Rejected)  # agents go on after these, so they are results too
+# For a save to hand its work over. Beside a busy thread, it would wait for Python's lock at each call.
+_HEAD_START_SECONDS = 0.0006
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -225,6 +227,7 @@ class StoredCheckpoints(Checkpoints):
         with ThreadPoolExecutor(1, "saver") as thread:
             saving = thread.submit(self._save_sandboxes)
             try:
+                wait([saving], _HEAD_START_SECONDS)
                 yield
             finally:
                 with self._meter.paused():

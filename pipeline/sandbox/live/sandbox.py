@@ -13,9 +13,13 @@ from probe_resume.pipeline.sandbox.layers.snapshot import ScratchLayer
 from probe_resume.pipeline.sandbox.live.container import Container
 from probe_resume.pipeline.sandbox.live.shared_files import share_files
 from probe_resume.pipeline.sandbox.local import processes
-from probe_resume.pipeline.sandbox.local.sandbox import FillUpper, Host, LocalSandbox, LocalSnapshot
-
-_SHELL_PROCESSES = 2  # the keeper and its worker
+from probe_resume.pipeline.sandbox.local.sandbox import (
+    SHELL_PROCESSES,
+    FillUpper,
+    Host,
+    LocalSandbox,
+    LocalSnapshot,
+)
 
 
 class FilesSnapshot(LocalSnapshot):
@@ -119,7 +123,7 @@ class LiveSandbox(LocalSandbox):
                 self._defer_stops(everyone)
                 self._container.checkpoint(checkpoint)
                 added = self._upper.copy_as_layers(processes.files_mapped_for_writing(everyone))
-            busy = len(everyone) > _SHELL_PROCESSES
+            busy = len(everyone) > SHELL_PROCESSES
             return LiveSnapshot(origin.host, origin.root, added, checkpoint, busy)
         except HarnessFault as failure:
             raise self._fault() or failure from None  # it may have been ended for passing a cap

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import stat
 import threading
 import time
 from collections import Counter
@@ -47,6 +48,23 @@ class ProcessTree:
             for thread in _threads(parent):
                 found += filter(self.holds, map(int, _read(parent, f"task/{thread}/children").split()))
         return found
+
+    def read_file(self, path: str, max_bytes: int) -> bytes | None:
+        """A plain file as the sandbox sees it, or None. Its folders must all be mount points."""
+        try:
+            descriptor = os.open(
+                f"/proc/{self.first}/root{path}", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            )
+        except OSError:
+            return None
+        try:
+            status = os.fstat(descriptor)
+            is_usable = (
+                stat.S_ISREG(status.st_mode) and status.st_size <= max_bytes and self.holds(self.first)
+            )
+            return os.read(descriptor, status.st_size) if is_usable else None
+        finally:
+            os.close(descriptor)
 
     def send(self, pid: int, number: int) -> None:
         with self._lock, suppress(ProcessLookupError):

@@ -27,8 +27,10 @@ from probe_resume.pipeline.sandbox.local.watchdog import RESERVE_BYTES, Watchdog
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.sandbox.shell.channel import PipeChannel
 from probe_resume.pipeline.sandbox.shell.persistent import PersistentShell
+from probe_resume.pipeline.sandbox.shell.state import MAX_STATE_BYTES, STATE_FILE, state_in_file
 
 FillUpper = Callable[[Path], object]  # writes what a sandbox starts with into its empty upper folder
+SHELL_PROCESSES = 2  # the keeper and its worker
 _SECONDS_TO_START = 120
 
 
@@ -181,8 +183,14 @@ class LocalSandbox(Sandbox):
         with self.tree.frozen():
             self._upper.copy_to(layer)
 
+    def shell_state(self) -> str | None:
+        content = self.tree.read_file(STATE_FILE, MAX_STATE_BYTES)
+        return state_in_file(content) if content else None
+
     def save(self, store: StateStore, left_out: Collection[str] = ()) -> Layers:
         self._require_no_fault()
+        if len(self.tree.everyone()) <= SHELL_PROCESSES:  # which write nothing between commands
+            return self._upper.save(store, (), left_out)
         with self.tree.frozen() as everyone:
             return self._upper.save(store, processes.files_mapped_for_writing(everyone), left_out)
 

@@ -103,6 +103,9 @@ class _ConnectedSandbox(Sandbox):
     def processes(self) -> list[str]:
         return self._sandbox.processes()
 
+    def shell_state(self) -> str | None:
+        return self._sandbox.shell_state()
+
     def save(self, store: StateStore, left_out: Collection[str] = ()) -> Layers:
         return self._sandbox.save(store, left_out)
 

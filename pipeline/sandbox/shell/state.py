@@ -1,33 +1,34 @@
 """What a shell knows, carried into a new one.
 
-That is its folders, variables, functions, aliases, options, mask, traps and limits.
+That is its folders, variables, functions, aliases, options, mask, limits and traps. After each command,
+worker.bash writes the commands that set all these to STATE_FILE.
 """
 
 import re
+from shlex import quote
 
 from probe_resume.pipeline.sandbox.interface import Shell
 
+STATE_FILE = "/dev/shm/.shell-state"
+MAX_STATE_BYTES = 4 * 2**20
 _TIMEOUT = 30
-_MAX_BYTES = 4 * 2**20
-# One quoted word between marks, since a background job may print at the same time. worker.bash has the rest.
-_DESCRIBE = r"""{ builtin printf '<shell-state>%q</shell-state>' "$(
-for __pr_limit in n s v t; do
-    builtin printf 'builtin ulimit -S%s ' $__pr_limit; builtin ulimit -S$__pr_limit
-done
-for ((__pr_limit = ${#DIRSTACK[@]} - 1; __pr_limit > 0; __pr_limit--)); do
-    builtin printf 'builtin pushd -n %q\n' "${DIRSTACK[__pr_limit]}"
-done
-builtin unset __pr_limit
-builtin trap -p
-__pr_describe)"; } 2>/dev/null"""
+# One quoted word between marks, since a background job may print at the same time.
+_DESCRIBE = r"""{ builtin printf '<shell-state>%q</shell-state>' "$(__pr_describe)"; } 2>/dev/null"""
+# It would make every state differ from the last, and cannot be set.
+_LINE_COUNT = re.compile(rb"^declare -a BASH_LINENO=.*\n", re.MULTILINE)
 _MARKED = re.compile(r"<shell-state>(?:(\$'(?:[^'\\\n]++|\\.)*+')|.*)</shell-state>", re.DOTALL)
 
 
 def describe_shell(shell: Shell) -> tuple[str, str]:
     """The state for `restore_shell`, empty where it cannot be had, and what jobs printed meanwhile."""
-    output = shell.run(_DESCRIBE, _TIMEOUT, _MAX_BYTES).output
+    output = shell.run(_DESCRIBE, _TIMEOUT, MAX_STATE_BYTES).output
     found = _MARKED.search(output)
     return (found[1] or "", output[: found.start()] + output[found.end() :]) if found else ("", "")
+
+
+def state_in_file(content: bytes) -> str:
+    """The state for `restore_shell`, from what STATE_FILE holds."""
+    return quote(_LINE_COUNT.sub(b"", content).decode(errors="surrogateescape"))
 
 
 def restore_shell(shell: Shell, state: str) -> None:

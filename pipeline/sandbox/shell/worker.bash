@@ -13,7 +13,16 @@ __pr_describe() {
     builtin declare -f
     builtin alias -p
     builtin umask -p
+    builtin local __pr_each
+    for ((__pr_each = ${#DIRSTACK[@]} - 1; __pr_each > 0; __pr_each--)); do
+        builtin printf 'builtin pushd -n -- %q\n' "${DIRSTACK[__pr_each]}"
+    done
     builtin printf 'builtin cd -- %q\n' "${PWD-}"
+    for __pr_each in n s v t; do
+        builtin printf 'builtin ulimit -S%s ' "$__pr_each"
+        builtin ulimit "-S$__pr_each"
+    done
+    builtin trap -p HUP TERM USR2 ERR  # the others are how a command is stopped and the shell is saved
     builtin shopt -po allexport braceexpand errtrace functrace hashall keyword noclobber noglob nounset \
         physical pipefail posix verbose xtrace || builtin :
 }

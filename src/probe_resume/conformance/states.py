@@ -239,16 +239,17 @@ class TestContinuedShell:
         out(sandbox, self.SET_UP)
         out(sandbox, "pattern() { case $1 in @(a|b)) echo matched;; esac; }")
         expected = out(sandbox, f"{self.LOOK}; pattern a")
-        state, _ = describe_shell(sandbox.shell)
-        with start.fork() as other:
-            restore_shell(other.shell, state)
-            assert out(other, f"{self.LOOK}; pattern a") == expected
+        described, _ = describe_shell(sandbox.shell)
+        for state in (described, sandbox.shell_state() or described):
+            with start.fork() as other:
+                restore_shell(other.shell, state)
+                assert out(other, f"{self.LOOK}; pattern a") == expected
 
     def test_a_shell_that_exits_keeps_them_too(self, sandbox):
         out(sandbox, self.SET_UP)
-        expected = out(sandbox, "umask; set +o; shopt -p; alias")
+        expected = out(sandbox, self.LOOK)
         assert sandbox.shell.run("exit 3", 60).exit_code == 3
-        assert out(sandbox, "umask; set +o; shopt -p; alias") == expected
+        assert out(sandbox, self.LOOK) == expected
 
     def test_calls_that_overlap_take_turns(self, sandbox):
         def count(number):
