@@ -18,6 +18,8 @@ from probe_resume.pipeline.core.records import TestStatus
 from probe_resume.pipeline.sandbox.interface import Files, Snapshot
 
 _TIMES_THE_FIX = 5
+# A diff may take the attribute for the line of a neighbouring test, and then shows it as unchanged.
+_ADDED_RUST_TEST = re.compile(r"(?m)^[+ ] *#\[[\w:]*test\b.*\n(?:\+ *#.*\n)*\+ *(?:async )?fn (\w+)")
 
 
 class Skipped(Ungradable):
@@ -102,12 +104,13 @@ def _brought_by_the_fix(tests: list[str], fix: bytes) -> set[str]:
     """Those that lie in the fix's own source, such as Rust's unit tests. No other fix would have them."""
     patch = fix.decode(errors="replace")
     files = set(re.findall(r"(?m)^\+\+\+ b/(.+?)\t?$", patch))
-    added, removed = (set(re.findall(rf"(?m)^[{sign}].*?\bfn (\w+)\(\)", patch)) for sign in "+-")
-    return {
-        test
-        for test in tests
-        if re.split(" - | > ", test)[0] in files or test.rpartition("::")[2] in added - removed
-    }
+    unit_tests = set(_ADDED_RUST_TEST.findall(patch))
+    brought = set()
+    for test in tests:
+        file = re.split(" - | > ", test)[0]  # where the id starts with one, as a doctest's does
+        if file in files or test.rpartition("::")[2] in unit_tests:
+            brought.add(test)
+    return brought
 
 
 def _no_target(fixed: _Results, key: ListedTests) -> Ungradable:

@@ -22,7 +22,9 @@ _MAX_STRINGS = 1000  # of each side, since each is compared with each
 _MAX_FOUND = 100
 _MOST_FORGOTTEN = 4  # strings that a statement's author may plausibly have left out
 _SECONDS_TO_SEARCH = 600
-_MESSAGE = re.compile(r"(?i)(?:raise|throw|err|exception|warn|panic|print|message|msg|log\w*\.).*(?:\n.*)?")
+_MESSAGE = re.compile(
+    r"(?i)(?:raise|throw|err|exception|warn|panic|print|message|msg|log\w{0,4}\.).*(?:\n.*)?"
+)
 _GO_IMPORTS = re.compile(r"(?m)^import (?:\([^()]*\)|.*)")
 _TOKEN = re.compile(
     r"""//.*|/\*[\s\S]*?\*/|(?m:^\s*#.*)|"((?:[^"\\\n]|\\.)*)"|'((?:[^'\\\n]|\\.)*)'|`([^`]*)`"""

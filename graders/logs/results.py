@@ -38,9 +38,9 @@ class LogResults:
         for test, status in findings:
             if not test:
                 continue
-            self._by_id[self.steady_id(test)].append((test, status))
-            other = log_format.other_id(test)
-            if self.steady_id(other) != self.steady_id(test):
+            name, other = self.steady_id(test), log_format.other_id(test)
+            self._by_id[name].append((test, status))
+            if other != test and self.steady_id(other) != name:
                 self._by_other_id[self.steady_id(other)].append((other, status))
 
     def steady_id(self, test: str) -> str:

@@ -14,6 +14,7 @@ from probe_resume.pipeline.tasks.authoring.runners import runner_command
         ("cd web && npx jest {tests}", "jest_report", "npx jest --json"),
         ("node_modules/.bin/vitest run 2>&1", "jest_report", "vitest run --reporter=default --reporter=json"),
         ("vendor/bin/phpunit {tests}", "junit_xml", "phpunit --log-junit"),
+        ("pnpm exec vitest", "jest_report", "vitest --reporter=default"),
         ("./mvnw -o test", "junit_xml", "surefire-reports"),
     ],
 )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 _REPORT = "/tmp/test-report"
 _SUREFIRE_REPORTS = "find . -path '*/surefire-reports/TEST-*.xml'"
 _BEFORE_PROGRAM = r"(?:^|[;&(\n])\s*(?:\w+=\S* +)*(?:(?:npx|yarn|pnpm|pnpm exec|bunx|node|php) +)?(?:\S*/)?"
-_REDIRECTED = re.compile(r"[|<#`]|>(?!&)|\$\(|\b(?:for|while|exec|exit)\b")
+_REDIRECTED = re.compile(r"[|<#`]|>(?!&)|\$\(|\b(?:for|while)\b")
 
 
 class RunnerCommand(NamedTuple):
