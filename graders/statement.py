@@ -33,13 +33,15 @@ class Statement:
         unknown = [part for part in _PART.findall(text) if not self.gives(part)]
         return text if len(unknown) > 1 else "".join(unknown)
 
-    def gives_parameter(self, owner: str, name: str) -> bool:
-        """Whether it shows an everyday word as code, calls it a parameter, or has it beside its function."""
+    def gives_parameter(self, name: str) -> bool:
+        """Whether it shows an everyday word as code, or calls it a parameter."""
         as_code = rf"""\b{name}\s*(?:=|:\s*\w)|[`'"*(-]{name}[`'"*,)]|--{name}\b|, {name}[,)]"""
         in_words = rf"\b{name} (?:\w+ )?{_KIND}\b|\b{_KIND},? (?:called |named )?{name}\b"
-        if re.search(f"{as_code}|{in_words}", self._text, re.IGNORECASE):
-            return True
-        return any(has_words(line, owner) and has_words(line, name) for line in self._lines)
+        return bool(re.search(f"{as_code}|{in_words}", self._text, re.IGNORECASE))
+
+    def has_together(self, first: str, second: str) -> bool:
+        """Whether one of its lines has both words."""
+        return any(has_words(line, first) and has_words(line, second) for line in self._lines)
 
 
 def has_words(text: str, part: str) -> bool:

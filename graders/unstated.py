@@ -80,7 +80,12 @@ def find_unstated(
     for text in strings - names:
         if unknown := told.lacks(text):
             searches[text] = _search_for(text) if unknown == text else ["-e", text, *_search_for(unknown)]
-    parameters = {name for owner, name in everyday if not told.gives_parameter(owner, name)}
+    parameters = set()
+    for owner, name in everyday:
+        # Beside a function that exists already, the word may only describe what that does today.
+        is_described = owner in source.defined and told.has_together(owner, name)
+        if not (is_described or told.gives_parameter(name)):
+            parameters.add(name)
     found = _absent(searches, initial)
     return tuple(sorted(parameters | (found - _vocabulary(found - names, fix))))
 
