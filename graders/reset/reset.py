@@ -70,7 +70,10 @@ class Reset:
         folders = folders_above(path for path, entry in files.items() if entry)
         new_folders = folders - dict(self._initial.read(folders)).keys()
         patched = Candidate(self._initial, files={**dict.fromkeys(new_folders, _NEW_FOLDER), **files})
-        paths = [path for path in {*state.changes(), *files} if not self.layout.is_leftover(path)]
+        changes = state.changes()
+        paths = [path for path in {*changes, *files} if not self.layout.is_leftover(path)]
+        if any(changes.get(path) == "added" and path not in patched.files for path in paths):
+            return False  # which spares reading, say, every file of an installed package
         with suppress(TooLarge):
             return Candidate(self._initial, state).hashed(paths) == patched.hashed(paths)
         return False
