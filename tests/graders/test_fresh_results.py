@@ -2,6 +2,7 @@
 
 import pytest
 
+from probe_resume.graders.answer_key import HarborVerifier
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from support import verdicts
 from support.runners import CARGO, JEST, mend
@@ -124,6 +125,19 @@ def test_data_that_the_tests_write_in_place_is_not_lost(made, state_after):
     command = f"grep -q a out/rooms.db && grep -q a /var/rooms.db && touch {stores} && {IN_OUT}"
     grader = made(command, install=f"mkdir out; yes a | head -c 2M | tee {stores} >/dev/null")
     assert grader.grade_state(state_after(grader.initial, f"{FIX}; {command}")).grade.resolved
+
+
+def test_a_harbor_verifier_cannot_reward_an_old_program(build, grader_of, state_after):
+    reward = "echo $(($? == 0)) >/logs/verifier/reward.txt"
+    script = f"git apply /tests/test_patch.patch; make; out/main | grep -vq error; {reward}"
+    test_patch = verdicts.changing({"tests/main.c": CHECK("area(3, 5) == 15")}, FILES)
+    key = HarborVerifier(
+        tests={"test.sh": script.encode(), "test_patch.patch": test_patch},
+        solution={"solve.sh": FIX.encode()},
+    )
+    grader = grader_of(key, build(FILES, requirements=(), install=IN_OUT))
+    assert not grader.grade_state(state_after(grader.initial, BREAK)).grade.resolved
+    assert grader.grade_state(state_after(grader.initial, f"{FIX}; make")).grade.resolved
 
 
 def test_cargo_builds_a_test_that_was_put_back(runner_grader, state_after):
