@@ -1,9 +1,9 @@
-"""Whatever an agent does in its sandbox, its trial gets a score and the batch goes on."""
+"""Whatever an agent does in its sandbox, it is not blamed for our limits, and the batch goes on."""
 
 import pytest
 
 from probe_resume.pipeline.agents.models.scripted import ScriptedServer
-from probe_resume.pipeline.sandbox.local.watchdog import _fitted
+from probe_resume.pipeline.sandbox.local.watchdog import _fitted, _Gauge
 from support.shop import MEND
 from support.shop_agents import SUBMIT, bash, playing, rows
 
@@ -34,10 +34,12 @@ def test_a_mess_beside_the_fix(run, out, mess, outcome, patch_resolved):
 
 @pytest.mark.parametrize(("cap", "room", "fitted"), [(8192, 4096, 3072), (300, 4096, 300), (8192, 500, 1024)])
 def test_caps_fit_the_machine(cap, room, fitted):
-    assert _fitted(cap, room << 20) == fitted << 20
+    assert _fitted(_Gauge("disk", cap << 20, None, None, None), room << 20).cap == fitted << 20
 
 
-def test_a_tree_past_the_depth_limit_ends_only_that_trial(run, out):
+def test_a_tree_past_the_depth_limit_is_our_error(run, out):
     with ScriptedServer(playing(bash(DEEP.replace("150", "1100")), SUBMIT)) as server:
         run(base_url=server.base_url)
-    assert [(row["outcome"], row["stop"]) for row in rows(out)] == [("unresolved", "wrecked")]
+    [row] = rows(out)
+    assert row["outcome"] == "error"
+    assert "cannot hold a path of over 3,000 bytes or 200 levels" in row["detail"]

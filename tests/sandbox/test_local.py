@@ -35,6 +35,13 @@ def test_files_with_no_name_count_against_the_disk_cap(tight):
         tight.shell.run(FILL.format("files = [tempfile.TemporaryFile() for _ in range(3)]"), 100)
 
 
+def test_the_hard_links_that_a_fork_is_given_do_not_count_against_its_disk_cap(tight):
+    tight.shell.run("head -c 80M /dev/zero >large; ln large twin", 60)
+    with tight.snapshot() as state, state.fork() as fork:
+        fork.shell.run("head -c 30M /dev/zero >more", 60)
+        assert 29 * 2**20 < watchdog._disk(fork) < 32 * 2**20
+
+
 def test_files_in_memory_count_against_the_memory_cap(tight):
     files = 'files = [open(os.memfd_create(""), "wb") for _ in range(5)]'
     assert tight.shell.run(FILL.format(files), 100).exit_code == 137

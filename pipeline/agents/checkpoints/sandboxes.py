@@ -10,7 +10,7 @@ from probe_resume.pipeline.agents.checkpoints.interface import SavedSandbox, ste
 from probe_resume.pipeline.core.errors import BatchStopped, HarnessFault
 from probe_resume.pipeline.core.records import Agent
 from probe_resume.pipeline.core.text import clip
-from probe_resume.pipeline.runs.state_store import Layers, StateStore
+from probe_resume.pipeline.runs.state_store import CannotSave, Layers, StateStore
 from probe_resume.pipeline.sandbox.interface import (
     MAX_OUTPUT_BYTES,
     Change,
@@ -19,6 +19,7 @@ from probe_resume.pipeline.sandbox.interface import (
     Files,
     Sandbox,
     Snapshot,
+    Wrecked,
 )
 from probe_resume.pipeline.sandbox.shell.state import describe_shell, restore_shell
 
@@ -56,11 +57,16 @@ class TrackedSnapshot(Snapshot):
         self.holds_processes = (taken or start).holds_processes
         self.layers = taken.layers if taken else ()
         self._checkpoints, self._real, self._is_start = checkpoints, real, taken is None
-        checkpoints.snapshots.add(self)
+        self.number = next(checkpoints.snapshot_numbers)
+        checkpoints.snapshots[self.number] = self
 
     @property
     def is_saved(self) -> bool:
         return self.layers is not None
+
+    @property
+    def can_be_saved_now(self) -> bool:
+        return self._real is not None and not self.holds_processes
 
     def real(self) -> Snapshot:
         if self._real is None:
@@ -71,13 +77,14 @@ class TrackedSnapshot(Snapshot):
 
     def release_if_closed(self) -> None:
         """A closed snapshot may have been restored only so that one of its forks could be."""
-        if self not in self._checkpoints.snapshots:
+        if self.number not in self._checkpoints.snapshots:
             self.close()
 
     def fork(self, files: Files | None = None, *, read_only: bool = False) -> Sandbox:
         with ExitStack() as on_fault:
             sandbox = on_fault.enter_context(TrackedSandbox(self._checkpoints, self, files, read_only))
-            self._checkpoints.sandbox_step("fork", sandbox.start, type(None))
+            # Saved states fit only the kind of root that they had, so on another the trial starts over.
+            self._checkpoints.sandbox_step(f"fork on {self.start.root_kind}", sandbox.start, type(None))
             on_fault.pop_all()
         return sandbox
 
@@ -88,7 +95,7 @@ class TrackedSnapshot(Snapshot):
         return self.real().read(paths)
 
     def close(self) -> None:
-        self._checkpoints.snapshots.discard(self)
+        self._checkpoints.snapshots.pop(self.number, None)
         if self._real and not self._is_start:
             self._real.close()
             self._real = None
@@ -108,7 +115,7 @@ class TrackedSandbox(Sandbox):
         self.user: Agent | None = None
         self.saved: SavedSandbox | None = None  # None: it has never been saved
         self.has_unsaved_work = False
-        self.number = next(checkpoints.numbers)
+        self.number = next(checkpoints.sandbox_numbers)
         self._checkpoints, self._files, self._read_only = checkpoints, files, read_only
         self._real: Sandbox | None = None
         self._is_real_saved = False  # so its next save holds only what is new
@@ -169,19 +176,25 @@ class TrackedSandbox(Sandbox):
             unseen, self._unseen_output = clip(self._unseen_output, MAX_OUTPUT_BYTES), ""
             return replace(result, output=unseen + result.output) if unseen else result
 
+        def note_work(_: object) -> None:
+            self.has_unsaved_work = True
+
         self.user = self._checkpoints.acting
-        result = self._checkpoints.sandbox_step(
-            self._key("run", command), perform, CommandResult, changes=self
-        )
+        try:
+            result = self._checkpoints.sandbox_step(
+                self._key("run", command), perform, CommandResult, note_work
+            )
+        except Wrecked as wreck:  # which may be recalled too
+            note_work(wreck)
+            raise
         self._checkpoints.transcript.note_traffic(result.reached, result.refused)  # for a recalled command
         return result
 
     def snapshot(self) -> Snapshot:
         checkpoints, start = self._checkpoints, self.origin.start
-        tracked: TrackedSnapshot | None = None
+        tracked: list[TrackedSnapshot] = []
 
         def perform() -> _TakenSnapshot:
-            nonlocal tracked
             real = self.real()
             if self._lost_processes and self.origin.keeps_processes:
                 checkpoints.go_back_to_tell(self.user or "actor")
@@ -190,13 +203,16 @@ class TrackedSandbox(Sandbox):
             taken = _TakenSnapshot(
                 state.lost_processes, state.holds_processes, checkpoints.save_snapshot(state)
             )
-            tracked = on_fault.enter_context(TrackedSnapshot(checkpoints, start, taken, state))
+            tracked.append(on_fault.enter_context(TrackedSnapshot(checkpoints, start, taken, state)))
             return taken
 
+        def track_recalled(taken: _TakenSnapshot) -> None:
+            tracked.append(TrackedSnapshot(checkpoints, start, taken, None))
+
         with ExitStack() as on_fault:
-            taken = checkpoints.sandbox_step(self._key("snapshot"), perform, _TakenSnapshot)
+            checkpoints.sandbox_step(self._key("snapshot"), perform, _TakenSnapshot, track_recalled)
             on_fault.pop_all()
-        return tracked or TrackedSnapshot(checkpoints, start, taken, None)
+        return tracked[0]
 
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, Entry]]:
         def perform() -> list[Any]:
@@ -218,10 +234,12 @@ class TrackedSandbox(Sandbox):
         if (shell := self._real.shell_state()) is None:
             shell, printed = describe_shell(self._real.shell)
             self._unseen_output += printed
+        if not shell:
+            raise CannotSave("its shell's state is too large, or cannot be read")
         processes = (*self._real.processes(), *self._lost_processes)
         layers = self._real.save(store, tuple(left_out))
         is_whole, self._is_real_saved = not self._is_real_saved, True
-        is_same_shell = not shell or (self.saved is not None and self.saved.shell == shell)
+        is_same_shell = self.saved is not None and self.saved.shell == shell
         return {
             "sandbox": self.number,
             "layers": layers,

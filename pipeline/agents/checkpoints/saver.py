@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.runs.state_store import CannotSave, Damaged, Layers, StateStore
-from probe_resume.pipeline.sandbox.interface import Wrecked
+from probe_resume.pipeline.sandbox.interface import CannotKeep, Wrecked
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Saver:
             return None
         try:
             return save(self.store)
-        except (CannotSave, OSError) as problem:
+        except (CannotSave, CannotKeep, OSError) as problem:
             self._warn(str(problem))
             self._seconds_until_sweep = 0  # what it did store takes room that the sandbox may need
             self._resting_until = time.monotonic() + _REST_PER_WORK * (time.monotonic() - began)
@@ -40,6 +40,10 @@ class Saver:
             return None
         finally:
             self._seconds_until_sweep -= time.monotonic() - began
+
+    def stop_resting(self) -> None:
+        """Have the next save tried, even if one has just failed."""
+        self._resting_until = 0.0
 
     def sweep_if_due(self, needed_states: Iterable[Layers]) -> None:
         """Delete the objects that none of these states needs, once that frees enough to be worth it."""

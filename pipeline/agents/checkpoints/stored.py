@@ -39,8 +39,8 @@ class StoredCheckpoints(Checkpoints):
         """`left_out` are paths that no sandbox is saved with, since an agent's program puts them back."""
         self.transcript = transcript
         self.sandboxes: dict[int, TrackedSandbox] = {}  # the open ones
-        self.snapshots: set[TrackedSnapshot] = set()
-        self.numbers = itertools.count()
+        self.snapshots: dict[int, TrackedSnapshot] = {}
+        self.sandbox_numbers, self.snapshot_numbers = itertools.count(), itertools.count()
         self.before_turns: list[SavedSandbox | None] = []
         self._meter, self._left_out = meter, left_out
         self._log = StepLog(folder, meter)
@@ -72,15 +72,16 @@ class StoredCheckpoints(Checkpoints):
         key: str,
         perform: Callable[[], T],
         kind: type[T],
-        changes: TrackedSandbox | None = None,
+        when_recalled: Callable[[T], object] = lambda result: None,
     ) -> T:
-        """A step during which nothing is saved. `changes` is a sandbox in which it leaves unsaved work."""
+        """A step during which nothing is saved. `when_recalled` stands in for `perform`'s side effects."""
         if earlier := self._log.recall(key):
-            if changes:
-                changes.has_unsaved_work = True
             self._note_layers(earlier)
-            self._recall_states()
-            return _result_of(earlier, kind)
+            try:
+                when_recalled(result := _result_of(earlier, kind))
+            finally:
+                self._recall_states()
+            return result
         self._log.drop_the_rest()
         try:
             value = perform()
@@ -111,7 +112,7 @@ class StoredCheckpoints(Checkpoints):
     def save(self) -> None:
         if not self._log.is_behind:
             with self._meter.paused():
-                self._save_sandboxes()
+                self._save_all()
 
     def keep(self, key: str, value: Any) -> None:
         self._add_with_events(key, value)
@@ -175,6 +176,7 @@ class StoredCheckpoints(Checkpoints):
 
     def save_snapshot(self, state: Snapshot) -> Layers | None:
         """None where it cannot be saved exactly. Its files alone would not bring back its processes."""
+        self._saver.stop_resting()
         with self._meter.paused():
             return None if state.holds_processes else self._saver.attempt(state.save)
 
@@ -183,7 +185,8 @@ class StoredCheckpoints(Checkpoints):
         if not self._log.is_behind:
             with suppress(OSError), interruptible(lambda: None):
                 self._log.drop_unwritten()
-                self._save_sandboxes()
+                self._saver.stop_resting()
+                self._save_all()
 
     @contextmanager
     def restoring(self, is_saved: bool) -> Iterator[StateStore]:
@@ -221,11 +224,11 @@ class StoredCheckpoints(Checkpoints):
     @contextmanager
     def _saving_meanwhile(self) -> Iterator[None]:
         """Save on another thread. The block waits for a model, and touches no sandbox."""
-        if not self._to_save():
+        if not (self._snapshots_to_save() or self._sandboxes_to_save()):
             yield
             return
         with ThreadPoolExecutor(1, "saver") as thread:
-            saving = thread.submit(self._save_sandboxes)
+            saving = thread.submit(self._save_all)
             try:
                 wait([saving], _HEAD_START_SECONDS)
                 yield
@@ -233,26 +236,42 @@ class StoredCheckpoints(Checkpoints):
                 with self._meter.paused():
                     saving.result()
 
-    def _to_save(self) -> list[TrackedSandbox]:
+    def _snapshots_to_save(self) -> list[TrackedSnapshot]:
+        """Those that could not be saved when they were taken."""
+        return [each for each in self.snapshots.values() if not each.is_saved and each.can_be_saved_now]
+
+    def _sandboxes_to_save(self) -> list[TrackedSandbox]:
         return [each for each in self.sandboxes.values() if each.has_unsaved_work and each.can_be_saved_now]
 
-    def _save_sandboxes(self) -> None:
-        for sandbox in self._to_save():
+    def _save_all(self) -> None:
+        for snapshot in self._snapshots_to_save():
+            if (layers := self._saver.attempt(snapshot.real().save)) is not None:
+                self._log_saved({"snapshot": snapshot.number, "layers": layers})
+        for sandbox in self._sandboxes_to_save():
             if changes := self._saver.attempt(partial(sandbox.save_changes, left_out=self._left_out)):
-                sandbox.note_saved(changes)
-                is_checkpoint = self._is_all_saved()
-                self._log.add_without_spend("state", changes, is_checkpoint)
-                self._log.write()
-                if is_checkpoint:
-                    self._states_at_checkpoint = list(self._open_states())
-            self._saver.sweep_if_due([*self._states_at_checkpoint, *self._open_states()])
+                self._log_saved(changes)
+        self._saver.sweep_if_due([*self._states_at_checkpoint, *self._open_states()])
+
+    def _log_saved(self, saved: dict[str, Any]) -> None:
+        self._note_saved(saved)
+        is_checkpoint = self._is_all_saved()
+        self._log.add_without_spend("state", saved, is_checkpoint)
+        self._log.write()
+        if is_checkpoint:
+            self._states_at_checkpoint = list(self._open_states())
+
+    def _note_saved(self, saved: dict[str, Any]) -> None:
+        if "snapshot" in saved:
+            self.snapshots[saved["snapshot"]].layers = tuple(saved["layers"])
+        else:
+            self.sandboxes[saved["sandbox"]].note_saved(saved)
 
     def _is_all_saved(self) -> bool:
-        holders: list[TrackedSandbox | TrackedSnapshot] = [*self.sandboxes.values(), *self.snapshots]
+        holders: list[TrackedSandbox | TrackedSnapshot] = [*self.sandboxes.values(), *self.snapshots.values()]
         return all(holder.is_saved for holder in holders)
 
     def _open_states(self) -> Iterator[Layers]:
-        for snapshot in self.snapshots:
+        for snapshot in self.snapshots.values():
             yield snapshot.layers or ()
         for sandbox in self.sandboxes.values():
             yield sandbox.origin.layers or ()
@@ -281,7 +300,7 @@ class StoredCheckpoints(Checkpoints):
     def _recall_states(self) -> None:
         while earlier := self._log.recall("state"):
             self._note_layers(earlier)
-            self.sandboxes[earlier.value["sandbox"]].note_saved(earlier.value)
+            self._note_saved(earlier.value)
         while self._log.recall("end"):
             pass
 

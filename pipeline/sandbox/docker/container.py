@@ -98,8 +98,10 @@ class Container(Resource):
         with engine_faults("inspect a container"):
             return dict(self._api.inspect_container(self.id)["State"])
 
-    def started_at(self) -> datetime:
-        return datetime.fromisoformat(self.state()["StartedAt"])
+    def created_and_started(self) -> tuple[datetime, datetime]:
+        with engine_faults("inspect a container"):
+            found = self._api.inspect_container(self.id)
+        return datetime.fromisoformat(found["Created"]), datetime.fromisoformat(found["State"]["StartedAt"])
 
     def exit_status(self) -> int:
         """For when its output has ended. If it goes on running, it was our connection that failed."""

@@ -3,7 +3,8 @@
 import posixpath
 import stat
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
+from itertools import chain
 from pathlib import PurePosixPath
 
 from probe_resume.pipeline.sandbox.docker.listing import Listed, Listing
@@ -12,7 +13,9 @@ from probe_resume.pipeline.sandbox.interface import Change
 
 # The engine makes these anew for each container. It mounts the first three, so a commit cannot see them.
 _MOUNTED = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
-_NOT_COMMITTED = (*_MOUNTED, "/", "/.dockerenv", "/etc/mtab", "/dev", "/proc", "/sys")
+_REMADE = (*_MOUNTED, "/.dockerenv", "/etc/mtab")
+_NOT_COMMITTED = (*_REMADE, "/", "/dev", "/proc", "/sys")
+_CLOCK_SLACK = timedelta(seconds=1)  # some images' `stat` gives whole seconds
 
 
 class Differences:
@@ -57,13 +60,13 @@ class Differences:
                 special.add(path)
         return special
 
-    def obstacle(self, started_at: datetime) -> str | None:
-        """What a commit of the container would lose, with the remedy. It has run since `started_at`."""
-        for loss in self._losses(started_at):
+    def obstacle(self, created_at: datetime, started_at: datetime) -> str | None:
+        """What a commit of the container would lose, with the remedy."""
+        for loss in chain(self._losses(), self._changes_to_engines_files(created_at, started_at)):
             return f"Docker cannot keep {loss}. Use --backend local, which can."
         return None
 
-    def _losses(self, started_at: datetime) -> Iterator[str]:
+    def _losses(self) -> Iterator[str]:
         for path in self.after:
             if posixpath.basename(path).startswith(WHITEOUT_PREFIX):
                 yield f"{path}, since it takes such a name for a deletion"
@@ -72,12 +75,19 @@ class Differences:
                 yield f"the ACL of {path}"
             elif name.startswith("user."):
                 yield f"the extended attribute {name} of {path}"
-        for path, new in self._engines_after.items():
-            old = self._engines_before.get(path)
-            if path in _MOUNTED and new.written_after(started_at):
-                yield f"a change to {path}"
-            elif path in (*_MOUNTED, "/") and old and old.access_rules != new.access_rules:
+
+    def _changes_to_engines_files(self, created_at: datetime, started_at: datetime) -> Iterator[str]:
+        """The engine writes them between those two moments. It moves their change times later too."""
+        for path in (*_REMADE, "/"):
+            old, new = self._engines_before.get(path), self._engines_after.get(path)
+            if old and not new:
+                yield f"the deletion of {path}"
+            elif old and new and old.access_rules != new.access_rules:
                 yield f"the mode or owner of {path}"
+            elif new and path in _REMADE:
+                is_older_copy = path in _MOUNTED and new.written_at < created_at - _CLOCK_SLACK
+                if is_older_copy or new.written_at > started_at:
+                    yield f"a change to {path}"
 
 
 def _is_plain(listed: Listed) -> bool:

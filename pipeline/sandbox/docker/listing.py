@@ -18,7 +18,7 @@ from typing import NamedTuple
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.docker.container import Container, Host
 from probe_resume.pipeline.sandbox.docker.image_cache import Image
-from probe_resume.pipeline.sandbox.interface import Wrecked
+from probe_resume.pipeline.sandbox.interface import CannotKeep
 from probe_resume.pipeline.sandbox.interruption import check_interruption
 from probe_resume.pipeline.sandbox.shell.launch import SYSTEM_PATH
 
@@ -54,9 +54,10 @@ class Listed(NamedTuple):
     def access_rules(self) -> tuple[int, int, int]:
         return self.mode, self.uid, self.gid
 
-    def written_after(self, moment: datetime) -> bool:
+    @property
+    def written_at(self) -> datetime:
         day, time, *_ = self.exact_mtime.split()
-        return datetime.fromisoformat(f"{day}T{time}Z") > moment
+        return datetime.fromisoformat(f"{day}T{time}Z")
 
 
 class Listing:
@@ -77,10 +78,10 @@ class Listing:
                 size += packer.write(data or b"")
                 tail = (tail + (data or b""))[-300:]
                 if size > _MAX_BYTES:
-                    raise Wrecked("it holds too many files to list")
+                    raise CannotKeep("it holds too many files to list")
             if status := lister.exit_status():
-                # `find` exits with 1 where a path is too long. Anything else is not the sandbox's doing.
-                problem = Wrecked if of and status == 1 else HarnessFault
+                # `find` exits with 1 where a path is too long. Anything else is a fault of the listing.
+                problem = CannotKeep if of and status == 1 else HarnessFault
                 raise problem(f"its files could not be listed: {tail.decode(errors='replace').strip()}")
         self._packed = packed.getvalue()
 

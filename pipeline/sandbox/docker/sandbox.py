@@ -195,7 +195,7 @@ class DockerSandbox(Sandbox):
         with self._paused():
             running = self.processes()
             differences = self._root.differences_of(self.container)
-            if obstacle := differences.obstacle(self.container.started_at()):
+            if obstacle := differences.obstacle(*self.container.created_and_started()):
                 raise CannotKeep(obstacle)
             image = self.container.commit()
         with image:
@@ -213,7 +213,7 @@ class DockerSandbox(Sandbox):
         """The first save holds the origin's changes again, since a commit gives them new change times."""
         with self._paused():
             now = self._root.differences_of(self.container)
-            if obstacle := now.obstacle(self.container.started_at()):
+            if obstacle := now.obstacle(*self.container.created_and_started()):
                 raise CannotSave(obstacle)
             earlier = self._last_saved or self._origin_differences
             members = changed_members(now, earlier, Reader(self.container), store, left_out)

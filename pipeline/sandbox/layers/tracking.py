@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from probe_resume.pipeline.runs.state_layers import Member
-from probe_resume.pipeline.sandbox.interface import Wrecked
+from probe_resume.pipeline.sandbox.interface import CannotKeep
 from probe_resume.pipeline.sandbox.layers.members import attributes_of, describe, have_same_data, opened
 from probe_resume.pipeline.sandbox.layers.stack import LayerStack, is_opaque
 
@@ -143,7 +143,10 @@ class _Scan:
 
     def _add(self, path: str, status: os.stat_result) -> None:
         if len(os.fsencode(path)) > MAX_PATH_BYTES or path.count("/") > MAX_DEPTH:
-            raise Wrecked(f"a path is too long or too deep: {path[:100]}...")
+            raise CannotKeep(
+                f"A state cannot hold a path of over {MAX_PATH_BYTES:,} bytes or {MAX_DEPTH} levels, as is "
+                f"{path[:100]}... With --backend docker, it can hold one of about 4,000 bytes."
+            )
         self.examined[path] = (status.st_ino, status.st_ctime_ns)
         self._changed[path] = describe(path, self._tracker.folder + path, status)
 

@@ -74,11 +74,11 @@ def restore_layers(
     return _hard_linked(members)
 
 
-def write_files(layer: Path, below: Sequence[Path], files: Files, hard_linked: Collection[str] = ()) -> None:
+def write_files(layer: Path, below: Sequence[Path], files: Files, hard_linked: Collection[str] = ()) -> int:
     """Fill a new layer such that, on top of `below`, it shows `files`.
 
     Overlayfs breaks a hard link in a lower layer when one of its names is written to. So those that are named
-    in `hard_linked` are copied into this layer, where they stay one file.
+    in `hard_linked` are copied into this layer, where they stay one file. Returns how many bytes that took.
     """
     stack = LayerStack(below)
     writer = _writer_with_root(layer, below)
@@ -101,6 +101,7 @@ def write_files(layer: Path, below: Sequence[Path], files: Files, hard_linked: C
         for path, _ in others:
             writer.add(Member(path, "hard link", target=first), fill)
     writer.finish()
+    return sum(512 * names[0][1].status.st_blocks for names in names_of_file.values())
 
 
 def _writer_with_root(layer: Path, below: Sequence[Path]) -> LayerWriter:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import HarnessFault
@@ -29,7 +28,8 @@ from probe_resume.pipeline.sandbox.shell.channel import PipeChannel
 from probe_resume.pipeline.sandbox.shell.persistent import PersistentShell
 from probe_resume.pipeline.sandbox.shell.state import MAX_STATE_BYTES, STATE_FILE, state_in_file
 
-FillUpper = Callable[[Path], object]  # writes what a sandbox starts with into its empty upper folder
+# Writes what a sandbox starts with into its empty upper folder. Returns the bytes that are not its own work.
+FillUpper = Callable[[Path], int]
 SHELL_PROCESSES = 2  # the keeper and its worker
 _SECONDS_TO_START = 120
 
@@ -55,7 +55,12 @@ class LocalSnapshot(LayeredSnapshot):
 
     def resume(self, saved: Layers, store: StateStore, *, read_only: bool = False) -> "LocalSandbox":
         """The changes go back into the upper folder, since folders of a lower layer cannot be renamed."""
-        return self._fork(partial(self._unpack, saved, store, self.layers), read_only, is_as_prepared=False)
+
+        def fill(upper: Path) -> int:
+            self._unpack(saved, store, self.layers, upper)
+            return 0
+
+        return self._fork(fill, read_only, is_as_prepared=False)
 
     def restore(self, saved: Layers, store: StateStore) -> Snapshot:
         self.check_layers()
@@ -114,7 +119,7 @@ class LocalSandbox(Sandbox):
             self._descriptors.callback(self._upper.close)
             store.make_folder(self._upper.path)
             store.make_folder(self.folder / "work")
-            fill(self._upper.path)
+            self.bytes_not_its_own = fill(self._upper.path)
             self._start(read_only)
         except BaseException:
             self.close()

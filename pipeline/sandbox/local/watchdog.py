@@ -30,6 +30,7 @@ RESERVE_BYTES = 256 * 2**20  # of memory and of disk, kept for the host
 class Watched(Protocol):
     tree: processes.ProcessTree
     folder: Path
+    bytes_not_its_own: int  # in that folder
 
     def abort(self, why: Exception) -> None: ...
 
@@ -147,7 +148,7 @@ def _threads(sandbox: Watched) -> int:
 
 
 def _disk(sandbox: Watched) -> int:
-    named = disk_usage([sandbox.folder])
+    named = disk_usage([sandbox.folder]) - sandbox.bytes_not_its_own
     return named + processes.nameless_bytes(sandbox.tree.everyone(), in_memory=False)
 
 

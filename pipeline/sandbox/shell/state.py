@@ -5,12 +5,12 @@ worker.bash writes the commands that set all these to STATE_FILE.
 """
 
 import re
-from shlex import quote
 
 from probe_resume.pipeline.sandbox.interface import Shell
 
 STATE_FILE = "/dev/shm/.shell-state"
 MAX_STATE_BYTES = 4 * 2**20
+_LAST_LINE = b"# the whole state\n"
 _TIMEOUT = 30
 # One quoted word between marks, since a background job may print at the same time.
 _DESCRIBE = r"""{ builtin printf '<shell-state>%q</shell-state>' "$(__pr_describe)"; } 2>/dev/null"""
@@ -26,9 +26,13 @@ def describe_shell(shell: Shell) -> tuple[str, str]:
     return (found[1] or "", output[: found.start()] + output[found.end() :]) if found else ("", "")
 
 
-def state_in_file(content: bytes) -> str:
-    """The state for `restore_shell`, from what STATE_FILE holds."""
-    return quote(_LINE_COUNT.sub(b"", content).decode(errors="surrogateescape"))
+def state_in_file(content: bytes) -> str | None:
+    """The state for `restore_shell`, from what STATE_FILE holds. None where that was cut short."""
+    if not content.endswith(_LAST_LINE):
+        return None
+    # Any bytes, as one word of bash in ASCII. Python's escapes mean the same there.
+    escaped = _LINE_COUNT.sub(b"", content).decode("latin-1").encode("unicode_escape").decode()
+    return "$'" + escaped.replace("'", "\\'") + "'"
 
 
 def restore_shell(shell: Shell, state: str) -> None:

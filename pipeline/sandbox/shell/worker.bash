@@ -18,6 +18,7 @@ __pr_describe() {
         builtin printf 'builtin pushd -n -- %q\n' "${DIRSTACK[__pr_each]}"
     done
     builtin printf 'builtin cd -- %q\n' "${PWD-}"
+    builtin printf 'OLDPWD=%q\n' "${OLDPWD-}"
     for __pr_each in n s v t; do
         builtin printf 'builtin ulimit -S%s ' "$__pr_each"
         builtin ulimit "-S$__pr_each"
@@ -25,6 +26,7 @@ __pr_describe() {
     builtin trap -p HUP TERM USR2 ERR  # the others are how a command is stopped and the shell is saved
     builtin shopt -po allexport braceexpand errtrace functrace hashall keyword noclobber noglob nounset \
         physical pipefail posix verbose xtrace || builtin :
+    builtin echo '# the whole state'
 }
 __pr_save() {
     __pr_describe >|/dev/shm/.shell-state

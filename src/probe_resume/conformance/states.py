@@ -231,9 +231,10 @@ class TestUsers:
 class TestContinuedShell:
     SET_UP = (
         "umask 027; set -o pipefail -o noclobber -u; shopt -s extglob nullglob; ulimit -Sn 200; "
-        "alias hi='echo hello'; trap 'echo caught' USR2; cd /tmp; pushd /testbed/tests >/dev/null"
+        "alias hi='echo hello'; trap 'echo caught' USR2; cd /tmp; pushd /testbed/tests >/dev/null; "
+        r"odd=$'\\ \' \303\251 \377'"
     )
-    LOOK = "umask; set +o; shopt -p; ulimit -Sn; alias; trap -p USR2; dirs"
+    LOOK = "umask; set +o; shopt -p; ulimit -Sn; alias; trap -p USR2; dirs; echo $OLDPWD $odd | od -c"
 
     def test_keeps_its_options_and_its_mask(self, start, sandbox):
         out(sandbox, self.SET_UP)
@@ -241,6 +242,7 @@ class TestContinuedShell:
         expected = out(sandbox, f"{self.LOOK}; pattern a")
         described, _ = describe_shell(sandbox.shell)
         for state in (described, sandbox.shell_state() or described):
+            state.encode()  # so that a record can hold it
             with start.fork() as other:
                 restore_shell(other.shell, state)
                 assert out(other, f"{self.LOOK}; pattern a") == expected

@@ -16,7 +16,7 @@ from probe_resume.pipeline.agents.models.scripted import Call, Say, api_error
 from probe_resume.pipeline.core.errors import CapReached, HarnessFault
 from probe_resume.pipeline.runs.checkpoint_folder import CheckpointFolder
 from probe_resume.pipeline.runs.state_store import CannotSave
-from probe_resume.pipeline.sandbox.local.sandbox import LocalSandbox
+from probe_resume.pipeline.sandbox.local.sandbox import LocalSandbox, LocalSnapshot
 from support.arms import ACCEPT, SUBMIT, Clock, bash, output_in, player, reject, text_of
 from support.interrupted import Allowance, Killed, with_pauses
 from support.shop_agents import turn
@@ -155,6 +155,38 @@ def test_a_state_that_cannot_be_saved_takes_the_conversation_back_too(play, fold
     assert len(played.actor) == 3  # the reply that asked for the big file is the last that was kept
     assert played.answers()[0].split() == played.outputs("actor")
     assert (played.meter.usage["actor"].replies, played.paid_twice.replies) == (5, 2)
+
+
+def test_a_claim_that_could_not_be_saved_at_first_is_saved_later(play, folder, monkeypatch):
+    save, failures = LocalSnapshot.save, [CannotSave("the disk has no room for it")]
+
+    def failing_once(state, store):
+        if failures:
+            raise failures.pop()
+        return save(state, store)
+
+    monkeypatch.setattr(LocalSnapshot, "save", failing_once)
+    monkeypatch.setattr(saver, "_REST_PER_WORK", 0)
+    scripts = numbered(":"), steps(bash(":", "candidate"), bash("cat answer.txt", "candidate"), ACCEPT)
+    killed_at(play, folder, 5, *scripts)
+    played = play(*scripts, checkpoint=folder)
+    assert (played.paid_twice.replies, len(played.actor), len(played.critic)) == (0, 0, 1)
+    assert played.answers() == played.outputs("actor")
+
+
+@pytest.mark.parametrize("change", ["large=$(seq 900000)", "ulimit -Sf 1; large=$(seq 9000)"])
+def test_a_shell_whose_state_is_hard_to_save_is_never_continued_without_it(play, folder, change):
+    actor = steps(bash(f"cd /tmp; trap '' XFSZ; {change}"), bash("echo $PWD ${#large}"), SUBMIT)
+    calm = play(actor, critic="none")
+    killed_at(play, folder, 2, actor, critic="none")
+    assert play(actor, checkpoint=folder, critic="none").outputs("actor") == calm.outputs("actor")
+
+
+def test_on_another_kind_of_root_a_trial_starts_over(play, folder, monkeypatch):
+    killed_at(play, folder, 3, numbered(":", ":"), critic="none")
+    monkeypatch.setattr(LocalSnapshot, "root_kind", "another")
+    played = play(numbered(":", ":"), checkpoint=folder, critic="none")
+    assert (len(played.actor), played.paid_twice.replies) == (3, 2)
 
 
 def refusing_once_there_is(path):

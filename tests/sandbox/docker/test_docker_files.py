@@ -80,6 +80,8 @@ def test_a_read_only_fork_takes_files_and_deletions(snapshot):
     [
         ("touch /etc/.wh.passwd", r"/etc/\.wh\.passwd"),
         ("echo '127.0.0.1 shop' >>/etc/hosts", "a change to /etc/hosts"),
+        ("cp -p /etc/debian_version /etc/hosts", "a change to /etc/hosts"),
+        ("rm /.dockerenv", "the deletion of /.dockerenv"),
         ("chmod 700 /", "the mode or owner of /"),
     ],
 )
