@@ -88,7 +88,8 @@ def test_a_hundred_forks_leak_nothing(live_settings):
             out(sandbox, "sleep 3000 &")
             sandbox.snapshot().close()
             eventually(lambda: len([*scratch.glob("[0-9]*")]) == 2)  # its own folder, and its last copy
-            before = held()
+            cgroup_count, process_count, folders, *ours = held()
+            before = cgroup_count, process_count, folders + 10, *ours  # each snapshot adds what was new in it
             for _ in range(10):
                 with sandbox.snapshot() as snapshot:
                     for _ in range(9):
