@@ -34,6 +34,10 @@ _IS_REPORT_OR_PROGRAM = (
 )
 # The kernel renews an old access time when any process reads the file. Each file is copied up for this.
 _AGE_FILES = "-size -8192k -exec touch -c -a -t 200001010000 {} +"
+# A file that is written within the same tick of the kernel's clock would seem no newer than the listing.
+_AWAIT_CLOCK_TICK = (
+    "while : >{folder}/tick && ! [[ {folder}/tick -nt {folder}/before ]]; do :; done 2>/dev/null"
+)
 _BYTECODE = re.compile(r"/__pycache__/([^/.]+)\.[^/]*$")
 
 
@@ -97,6 +101,7 @@ class HiddenTests:
                 channel.install_script(self.commands.interpreters),
                 _find(candidate, _AGE_FILES) if observe else "",
                 _find(candidate, f"-print0 >{channel.folder}/before"),
+                _AWAIT_CLOCK_TICK.format(folder=channel.folder),
                 alarm.script,
             )
             before = candidate.with_files(files_of_undo(put_back), self.files)

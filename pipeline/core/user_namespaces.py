@@ -60,12 +60,16 @@ class SandboxUsers(NamedTuple):
         return ["nsenter", f"--user=/proc/{os.getpid()}/fd/{self.overseer}", *keeping_groups]
 
 
-@cache
 def sandbox_users() -> SandboxUsers:
     """As many users as this machine allows. Raises HarnessFault where it allows no user namespace."""
-    if os.geteuid() == 0:
+    return _users_for(os.geteuid())
+
+
+@cache
+def _users_for(uid: int) -> SandboxUsers:
+    if uid == 0:
         return _users_for_root()
-    own = IdMap((IdRange(0, os.geteuid(), 1),), (IdRange(0, os.getegid(), 1),))
+    own = IdMap((IdRange(0, uid, 1),), (IdRange(0, os.getegid(), 1),))
     remedy = _GET_SUBORDINATE_IDS
     other_users, other_groups = _subordinate_ids("/etc/subuid"), _subordinate_ids("/etc/subgid")
     if other_users and other_groups and shutil.which("newuidmap") and shutil.which("newgidmap"):

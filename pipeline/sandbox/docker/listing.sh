@@ -17,19 +17,16 @@ for path in sys.argv[1:]:
     for name in os.listxattr(path, follow_symlinks=False):
         sys.stdout.buffer.write(os.fsencode("attribute " + os.fsencode(name).hex() + " " + path + "//\n"))'
 
-if [ "$1" != with-attributes ]; then
-    set -- true
-elif command -v perl >/dev/null; then
-    set -- perl -e "$in_perl"
-elif command -v python3 >/dev/null; then
-    set -- python3 -ISc "$in_python"
+if [ "$1" = with-attributes ] && command -v perl >/dev/null; then
+    set -- -exec perl -e "$in_perl" {} +
+elif [ "$1" = with-attributes ] && command -v python3 >/dev/null; then
+    set -- -exec python3 -ISc "$in_python" {} +
 else
-    set -- true
+    set --
 fi
 
 # The engine writes /etc/hostname as the container starts, so all that the sandbox changed is newer.
-changed=
-if find / -maxdepth 0 -cnewer / >/dev/null 2>&1; then
-    changed="-cnewer ${root}etc/hostname"
+if [ $# != 0 ] && find / -maxdepth 0 -cnewer / >/dev/null 2>&1; then
+    set -- -cnewer "${root}etc/hostname" "$@"
 fi
-exec find "$root" -xdev -exec stat -c '%f %u %g %h %i %s %Y|%y|%z|%n//' {} + $changed -exec "$@" {} +
+exec find "$root" -xdev -exec stat -c '%f %u %g %h %i %s %Y|%y|%z|%n//' {} + "$@"

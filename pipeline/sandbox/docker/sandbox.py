@@ -37,7 +37,7 @@ from probe_resume.pipeline.sandbox.interface import (
     is_within,
 )
 from probe_resume.pipeline.sandbox.layers.stack import parts
-from probe_resume.pipeline.sandbox.shell.launch import Launch, is_shell_itself
+from probe_resume.pipeline.sandbox.shell.launch import Launch, jobs_among
 from probe_resume.pipeline.sandbox.shell.persistent import PersistentShell
 
 _SECONDS_TO_START = 120
@@ -228,7 +228,7 @@ class DockerSandbox(Sandbox):
     def processes(self) -> list[str]:
         with self._blaming_the_end():
             lines = self.container.command_lines()
-        return [line for line in lines if not (is_shell_itself(line) or line.endswith("<defunct>"))]
+        return jobs_among(line for line in lines if not line.endswith("<defunct>"))
 
     def close(self) -> None:
         self._ended = self._ended or HarnessFault("the sandbox was closed")

@@ -18,6 +18,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
+import probe_resume
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.system_calls import enter_user_namespace
 
@@ -25,7 +26,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Kept = TypeVar("Kept")
 
-_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+_START = f"import sys; sys.path += sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 _INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")  # some Pythons do not start without them
 _NO_NAMESPACE = -1
 _kept: dict[int, object] = {}  # in the overseer's process
@@ -38,9 +39,11 @@ class Overseer:
         """Without a `namespace`, sandboxes have the host's own users."""
         self._control, theirs = socket.socketpair()
         encoding = ("-X", f"utf8={int(sys.getfilesystemencoding() == 'utf-8')}")
+        python = [sys.executable, "-SP", *encoding]
+        module_folders = [os.path.dirname(os.path.dirname(probe_resume.__file__)), *sys.path]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, *encoding, "-c", _START, str(namespace or _NO_NAMESPACE), *sys.path],
+                [*python, "-c", _START, str(namespace or _NO_NAMESPACE), *module_folders],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 pass_fds=[namespace] if namespace else [],

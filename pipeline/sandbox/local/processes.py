@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import HarnessFault
-from probe_resume.pipeline.sandbox.shell.launch import is_shell_itself
+from probe_resume.pipeline.sandbox.shell.launch import jobs_among
 from probe_resume.pipeline.sandbox.system_calls import pidfd_open, pidfd_send_signal
 
 _SECONDS_TO_STOP = 5
@@ -127,9 +127,13 @@ def end_half_started(scratch: Path) -> None:
 
 
 def command_lines(pids: Iterable[int]) -> list[str]:
-    """Leaves out the shell itself, and processes that have ended."""
-    lines = (_read(pid, "cmdline").replace("\0", " ").strip() for pid in pids)
-    return [line for line in lines if line and not is_shell_itself(line)]
+    """Of all these processes of a sandbox but its shell, and those that have ended."""
+    lines = []
+    for pid in pids:
+        line = _read(pid, "cmdline").replace("\0", " ").strip()
+        if line or _read(pid, "stat").rpartition(") ")[2][:1] not in "ZX":
+            lines.append(line)
+    return jobs_among(lines)
 
 
 def files_mapped_for_writing(pids: Iterable[int]) -> set[str]:

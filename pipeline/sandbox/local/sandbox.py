@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack
@@ -25,6 +26,7 @@ from probe_resume.pipeline.sandbox.local.listener import Listener
 from probe_resume.pipeline.sandbox.local.watchdog import RESERVE_BYTES, Watchdog, free_disk
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.sandbox.shell.channel import PipeChannel
+from probe_resume.pipeline.sandbox.shell.launch import UNNAMED_JOB
 from probe_resume.pipeline.sandbox.shell.persistent import PersistentShell
 from probe_resume.pipeline.sandbox.shell.state import MAX_STATE_BYTES, STATE_FILE, state_in_file
 
@@ -32,6 +34,7 @@ from probe_resume.pipeline.sandbox.shell.state import MAX_STATE_BYTES, STATE_FIL
 FillUpper = Callable[[Path], int]
 SHELL_PROCESSES = 2  # the keeper and its worker
 _SECONDS_TO_START = 120
+_SECONDS_TO_NAME_A_JOB = 0.1
 
 
 @dataclass(frozen=True)
@@ -208,7 +211,12 @@ class LocalSandbox(Sandbox):
         self._descriptors.enter_context(Listener(self.tree, port, accept))
 
     def processes(self) -> list[str]:
-        return processes.command_lines(self.tree.everyone()[1:])
+        deadline = time.monotonic() + _SECONDS_TO_NAME_A_JOB
+        while True:
+            running = processes.command_lines(self.tree.everyone()[1:])
+            if running != [UNNAMED_JOB] or time.monotonic() > deadline:
+                return running
+            time.sleep(0.001)  # a job that has just been started is about to run its program
 
     def abort(self, why: Exception) -> None:
         self._ended = self._ended or why

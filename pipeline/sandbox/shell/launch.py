@@ -1,5 +1,6 @@
 """How a sandbox's first process is started."""
 
+from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 from shlex import quote
@@ -16,6 +17,7 @@ DEFAULT_ENV = {
     "GIT_PAGER": "cat",
     "GIT_EDITOR": "true",
 }
+UNNAMED_JOB = "a background job of the shell"
 _KEEPER_MARK = "# keeper"
 
 
@@ -34,8 +36,14 @@ class Launch(Plain):
         return ["/bin/bash", "-c", f"{_KEEPER_MARK}\n{first} || exit\n{_script('keeper')}", "keeper", worker]
 
 
-def is_shell_itself(command_line: str) -> bool:
-    return command_line.startswith((f"/bin/bash -c {_KEEPER_MARK}", "/proc/self/exe --norc"))
+def jobs_among(command_lines: Iterable[str]) -> list[str]:
+    """What runs besides the shell, given the command line of each of a sandbox's living processes.
+
+    A job that has not started a program looks like the shell itself, or has no command line for a moment.
+    """
+    lines = [line for line in command_lines if not line.startswith(f"/bin/bash -c {_KEEPER_MARK}")]
+    programs = [line for line in lines if line and not line.startswith("/proc/self/exe --norc")]
+    return programs or ([UNNAMED_JOB] if len(lines) > 1 else [])
 
 
 @cache

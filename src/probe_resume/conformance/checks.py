@@ -264,6 +264,10 @@ class TestSnapshots:
         with sandbox.snapshot() as snapshot, snapshot.fork() as fork:
             assert [*snapshot.lost_processes, *fork.processes()] == ["sleep 300"]
 
+    def test_a_job_that_runs_no_program_is_still_a_process(self, sandbox):
+        out(sandbox, "mkfifo /tmp/never; { read -r </tmp/never; } &")
+        assert len(sandbox.processes()) == 1
+
     def test_changes_are_listed_file_by_file(self, start, sandbox):
         assert start.changes() == {}
         out(sandbox, "echo >>shop.py; rm -r tests; mkdir -p /opt/a; touch /opt/a/'é b'")

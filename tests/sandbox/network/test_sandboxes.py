@@ -1,16 +1,14 @@
 """The proxy in real sandboxes."""
 
 import hashlib
-import os
-import subprocess
 import sys
-import tempfile
 
 import pytest
 
 from probe_resume.pipeline.sandbox.network.connected import Network
 from probe_resume.pipeline.sandbox.network.policy import Access
 from probe_resume.pipeline.sandbox.prepare import prepare
+from support.ordinary_user import ordinary_home, run_as_ordinary_user
 from support.sites import Site
 
 pytestmark = pytest.mark.slow
@@ -58,9 +56,8 @@ def test_a_sandbox_reads_and_writes_its_fork_only_reads_and_its_grading_fork_doe
         assert [method for method, _ in site.requests].count("POST") == 6
 
 
-# Root runs it once first, since our own code and its Python may lie where no other user can reach them.
 PROGRAM = """
-import os, sys
+import sys
 from probe_resume.pipeline.sandbox.layers.recipes import bare_root
 from probe_resume.pipeline.sandbox.local.backend import LocalBackend
 from probe_resume.pipeline.sandbox.local.sandbox import LocalSnapshot
@@ -68,25 +65,17 @@ from probe_resume.pipeline.sandbox.network.connected import Network
 from probe_resume.pipeline.sandbox.network.policy import Access
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 
-def run(cache):
-    with LocalBackend(SandboxSettings(cache=cache)) as backend:
-        start = LocalSnapshot(backend._host, bare_root(backend._host.store))
-        with Network(Access(mirrors={"a.example": sys.argv[1]})).attach(start).fork() as sandbox:
-            return sandbox.shell.run("curl -sS https://a.example/one", 60).output
-
-if os.geteuid() == 0:
-    run("roots")
-    os.setgroups([]), os.setgid(65534), os.setuid(65534)
-    sys.executable = sys.argv[2]
-print(run("users"), end="")
+with LocalBackend(SandboxSettings(cache="cache")) as backend:
+    start = LocalSnapshot(backend._host, bare_root(backend._host.store))
+    with Network(Access(mirrors={"a.example": sys.argv[1]})).attach(start).fork() as sandbox:
+        print(sandbox.shell.run("curl -sS https://a.example/one", 60).output, end="")
 """
 
 
-@pytest.mark.needs("curl", "/usr/bin/python3")
-def test_an_ordinary_user_has_it_too():
-    with Site({"/one": b"1"}) as site, tempfile.TemporaryDirectory() as home:
-        os.chmod(home, 0o777)
-        argv = [sys.executable, "-c", PROGRAM, site.url, "/usr/bin/python3"]
-        variables = {"PATH": os.environ["PATH"], "HOME": home}
-        done = subprocess.run(argv, cwd=home, env=variables, capture_output=True, text=True)
+@pytest.mark.needs("curl")
+@pytest.mark.parametrize("has_subordinate_ids", [True, False])
+def test_an_ordinary_user_has_it_too(has_subordinate_ids):
+    with Site({"/one": b"1"}) as site, ordinary_home() as home:
+        argv = [sys.executable, "-c", PROGRAM, site.url]
+        done = run_as_ordinary_user(home, argv, has_subordinate_ids=has_subordinate_ids)
     assert (done.stdout, done.stderr) == ("1", "")
