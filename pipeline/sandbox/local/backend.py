@@ -25,6 +25,7 @@ from probe_resume.pipeline.sandbox.layers.recipes import (
     stored_source,
 )
 from probe_resume.pipeline.sandbox.layers.store import LayerStore
+from probe_resume.pipeline.sandbox.local.namespaces import SpareNamespaces
 from probe_resume.pipeline.sandbox.local.processes import end_half_started
 from probe_resume.pipeline.sandbox.local.sandbox import Host, LocalSnapshot
 from probe_resume.pipeline.sandbox.local.watchdog import Watchdog
@@ -48,7 +49,8 @@ class LocalBackend(Backend, KeepsImages):
 
     def __init__(self, settings: SandboxSettings) -> None:
         store = self._open_store(settings)
-        self._host = Host(store, settings, Watchdog(settings, store.root), ThreadPoolExecutor(1, "spawner"))
+        watchdog, spawner = Watchdog(settings, store.root), ThreadPoolExecutor(1, "spawner")
+        self._host = Host(store, settings, watchdog, spawner, SpareNamespaces())
         self.images: UnpackedImages = UnpackedImages(store, settings.max_image_gb)
         self._catalogue = Catalogue(store, self.images)
 
@@ -139,3 +141,4 @@ class LocalBackend(Backend, KeepsImages):
         self.images.close()
         self._host.store.close()
         self._host.spawner.shutdown()
+        self._host.namespaces.close()

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probe_resume.pipeline.core.errors import HarnessFault
-from probe_resume.pipeline.core.user_namespaces import new_user_namespace
 from probe_resume.pipeline.runs.state_store import Layers, StateStore
 from probe_resume.pipeline.sandbox.interface import Entry, Files, Sandbox, Snapshot, Wrecked
 from probe_resume.pipeline.sandbox.layers import transfer
@@ -23,6 +22,7 @@ from probe_resume.pipeline.sandbox.layers.store import LayerStore
 from probe_resume.pipeline.sandbox.layers.upper import UpperFolder
 from probe_resume.pipeline.sandbox.local import bubblewrap, processes
 from probe_resume.pipeline.sandbox.local.listener import Listener
+from probe_resume.pipeline.sandbox.local.namespaces import SpareNamespaces
 from probe_resume.pipeline.sandbox.local.watchdog import RESERVE_BYTES, Watchdog, free_disk
 from probe_resume.pipeline.sandbox.settings import SandboxSettings
 from probe_resume.pipeline.sandbox.shell.channel import PipeChannel
@@ -45,6 +45,7 @@ class Host:
     limits: SandboxSettings
     watchdog: Watchdog
     spawner: Executor  # a sandbox dies with the thread that started it, so one lasting thread does
+    namespaces: SpareNamespaces
 
 
 class LocalSnapshot(LayeredSnapshot):
@@ -131,7 +132,7 @@ class LocalSandbox(Sandbox):
     def _start(self, read_only: bool) -> None:
         origin, host, users = self._origin, self._origin.host, self._store.users
         assert users
-        namespace = new_user_namespace(users.ids)
+        namespace = host.namespaces.take(users.ids)
         self._descriptors.callback(os.close, namespace)
         with ExitStack() as theirs:
             stdin, to_shell = self._pipe(theirs, self._descriptors)
