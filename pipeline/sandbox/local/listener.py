@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 from probe_resume.pipeline.core.errors import HarnessFault
 from probe_resume.pipeline.sandbox.interface import Resource, Wrecked
-from probe_resume.pipeline.sandbox.local.processes import ProcessTree
+from probe_resume.pipeline.sandbox.local.processes import ProcessTree, open_namespace
 
 # A socket stays in the network in which it was made. A process with threads cannot enter a user
 # namespace, so another one makes it and hands it over.
@@ -46,9 +46,12 @@ def _socket_in(tree: ProcessTree, port: int) -> socket.socket:
     with ExitStack() as held:
         ours, theirs = map(held.enter_context, socket.socketpair())
         namespaces = {}
-        with suppress(FileNotFoundError, ProcessLookupError):
-            for kind in ("net",) if os.geteuid() == 0 else ("user", "net"):
-                namespaces[kind] = held.enter_context(open(f"/proc/{tree.first}/ns/{kind}", "rb")).fileno()
+        for kind in ("net",) if os.geteuid() == 0 else ("user", "net"):
+            descriptor = open_namespace(tree.first, kind)
+            if descriptor is None:
+                raise Wrecked("no shell can run any more")
+            held.callback(os.close, descriptor)
+            namespaces[kind] = descriptor
         if not tree.holds(tree.first):  # after opening them, since a process id may be used again
             raise Wrecked("no shell can run any more")
         enter = [f"--{kind}=/proc/self/fd/{descriptor}" for kind, descriptor in namespaces.items()]

@@ -25,11 +25,8 @@ class ProcessTree:
         self.first = first
         self._lock = threading.Lock()
         self._one_freeze = threading.Lock()  # or one thread's thaw would end another's freeze
-        self._held: int | None = None  # keeps the namespace's number from being reused as well
-        self._namespace: int | None = None
-        with suppress(FileNotFoundError, ProcessLookupError):  # it has ended already
-            self._held = os.open(f"/proc/{first}/ns/pid", os.O_RDONLY)
-            self._namespace = os.fstat(self._held).st_ino
+        self._held = open_namespace(first, "pid")  # keeps the namespace's number from being reused as well
+        self._namespace = None if self._held is None else os.fstat(self._held).st_ino
         if self.holds(os.getpid()):
             self.close()
             raise HarnessFault("the sandbox has no process namespace of its own")
@@ -108,6 +105,18 @@ class ProcessTree:
             os.close(held)
 
 
+def open_namespace(pid: int, kind: str) -> int | None:
+    """A descriptor of one of a process's namespaces, or None if the process has ended."""
+    try:
+        return os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY)
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    except PermissionError:  # which Linux also says of a process that ends during the call
+        if _has_ended(pid):
+            return None
+        raise
+
+
 def end_half_started(scratch: Path) -> None:
     """End the sandboxes in a dead command's folder. Bubblewrap, killed as it starts, leaves one waiting."""
 
@@ -131,7 +140,7 @@ def command_lines(pids: Iterable[int]) -> list[str]:
     lines = []
     for pid in pids:
         line = _read(pid, "cmdline").replace("\0", " ").strip()
-        if line or _read(pid, "stat").rpartition(") ")[2][:1] not in "ZX":
+        if line or not _has_ended(pid):
             lines.append(line)
     return jobs_among(lines)
 
@@ -165,6 +174,11 @@ def nameless_bytes(pids: Iterable[int], *, in_memory: bool) -> int:
 
 def thread_count(pid: int) -> int:
     return len(_threads(pid))
+
+
+def _has_ended(pid: int) -> bool:
+    state = _read(pid, "stat").rpartition(") ")[2][:1]
+    return state in ("", "Z", "X")
 
 
 def _is_at_rest(pid: int) -> bool:
